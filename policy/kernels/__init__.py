@@ -1,0 +1,1 @@
+"""CPU kernels that work on NVFP4 bytes."""

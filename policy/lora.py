@@ -1,0 +1,63 @@
+"""The low-rank term of one projection."""
+
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_GROUPED_ALIGNMENT = 8  # grouped_mm wants rows of a multiple of 16 bytes.
+
+
+class Lora(nn.Module):
+    """`scale * B A x`, with A `[rank, in]` and B `[out, rank]`.
+
+    Routed experts' factors have a leading axis: one entry an expert, or a single one that all share.
+    """
+
+    def __init__(self, a: nn.Parameter, b: nn.Parameter, scale: float) -> None:
+        super().__init__()
+        self.a, self.b, self.scale = a, b, scale
+
+    def forward(self, x: Tensor, counts: list[int] | None = None) -> Tensor:
+        """For routed experts, `x` is sorted by expert and `counts` has each one's number of rows."""
+        a, b = _cast(self.a, x.dtype), _cast(self.b, x.dtype)
+        if counts is None:
+            return F.linear(F.linear(x, a) * self.scale, b)
+        if padding := -a.shape[1] % _GROUPED_ALIGNMENT:
+            a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+        ends = torch.tensor(list(itertools.accumulate(counts)), dtype=torch.int32, device=x.device)
+        return _grouped_linear(_grouped_linear(x, a, ends) * self.scale, b, ends)
+
+    def delta(self, dtype: torch.dtype) -> Tensor:
+        """What the term adds to the weight matrix."""
+        return _cast(self.b, dtype) @ _cast(self.a, dtype) * self.scale
+
+
+def _grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    return F.linear(x, weights[0]) if len(weights) == 1 else F.grouped_mm(x, weights.mT, offs=ends)
+
+
+def _cast(factor: Tensor, dtype: torch.dtype) -> Tensor:
+    if factor.dtype != dtype and hasattr(factor, "main_grad"):
+        return _CastKeepingGradient.apply(factor, dtype)
+    return factor.to(dtype)
+
+
+class _CastKeepingGradient(torch.autograd.Function):
+    """Adds the gradient straight to Megatron's fp32 buffer.
+
+    Autograd would round it to bf16 first, and the sum would then depend on the split into micro-batches.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, factor: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.factor = factor
+        return factor.to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.factor.main_grad.add_(grad)
+        ctx.factor.grad_added_to_main_grad = True
+        return torch.zeros_like(ctx.factor), None  # DDP's hook runs only if autograd delivers something.

@@ -1,0 +1,35 @@
+"""The values that pass between the trainer and the engines. Importing them loads no torch."""
+
+from dataclasses import dataclass
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One sequence to learn from."""
+
+    ids: Ids
+    targets: tuple[int, ...]
+    """The positions in `ids` whose tokens carry a loss: rising, and never 0."""
+    engine_logprobs: tuple[float, ...] = ()
+    """For DAPO: each target's log-probability when it was sampled."""
+    advantage: float = 0.0
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The log-probabilities of a fixed sequence's tokens, after the first."""
+
+    ids: Ids
+    base: tuple[float, ...]
+    adapted: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class AdapterVersion:
+    """All that an engine needs, beside the weights, to prove that it holds the trainer's adapter."""
+
+    name: str
+    checksum: str
+    probe: Probe

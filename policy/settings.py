@@ -1,0 +1,52 @@
+"""The recipe's `model` section."""
+
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+Target = Literal["attention", "mlp", "shared_experts", "experts"]
+TARGETS: tuple[Target, ...] = get_args(Target)
+
+
+class Section(BaseModel):
+    """A part of a recipe: immutable, with no unknown keys and no NaN."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_boolean_as_number(cls, value: Any, info: Any) -> Any:
+        # YAML reads `yes` and `off` as booleans, which Pydantic would take for 1 and 0.
+        if isinstance(value, bool) and cls.model_fields[info.field_name].annotation is not bool:
+            raise ValueError("this key does not take true or false")
+        return value
+
+
+class LoraSettings(Section):
+    rank: int = Field(16, ge=1)
+    """The inner size of each pair of factors."""
+    alpha: float = Field(32.0, gt=0)
+    """The update is scaled by alpha / rank."""
+    targets: tuple[Target, ...] = Field(TARGETS, min_length=1)
+    """The kinds of module to adapt. Each must match at least one."""
+    experts: Literal["per_expert", "shared_outer"] = "per_expert"
+    """`shared_outer` shares the gate/up A and the down B among a layer's routed experts."""
+
+    @field_validator("targets")
+    @classmethod
+    def _in_one_order(cls, targets: tuple[Target, ...]) -> tuple[Target, ...]:
+        return tuple(target for target in TARGETS if target in targets)
+
+
+class ModelSettings(Section):
+    base: str = Field(min_length=1)
+    """A hub id, a folder, or `tiny-glm`."""
+    layers: int | None = Field(None, ge=1)
+    """Keep only the first N layers."""
+    quant: Literal["auto", "nvfp4"] = "auto"
+    """The format of the routed experts. `auto` is as stored."""
+    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    """`auto` is a bf16 adapter with fp32 activations; the others set both."""
+    warm_start: str | None = None
+    """An adapter folder to start from, nibble's or PEFT's. It supplies the `lora` keys left out."""
+    lora: LoraSettings = LoraSettings()
