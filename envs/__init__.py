@@ -1,0 +1,5 @@
+"""Text environments. Importing this package registers them with Gymnasium."""
+
+import gymnasium
+
+gymnasium.register("nibble/Mario-v0", entry_point="envs.mario.env:MarioEnv")
