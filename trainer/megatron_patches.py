@@ -1,0 +1,76 @@
+"""Every patch of megatron-core. It assumes CUDA, and these make it run on a CPU.
+
+Megatron's modules are given a stand-in for `torch`, so the rest of the process sees the real one.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+class _Overlay:
+    """A module with some attributes replaced."""
+
+    def __init__(self, module: Any, **replacements: Any) -> None:
+        self._module = module
+        self.__dict__.update(replacements)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class _NoStream:
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+    def wait_stream(self, other: object) -> None: ...
+    def synchronize(self) -> None: ...
+    def record_event(self) -> "_NoStream":
+        return self
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return factory(*args, **kwargs | {"device": "cpu"})
+
+    return make
+
+
+CUDA = _Overlay(
+    torch.cuda,
+    current_device=lambda: "cpu",  # Where buffers are allocated.
+    is_current_stream_capturing=lambda: False,
+    synchronize=lambda *args: None,
+    Stream=_NoStream,  # The token dispatcher copies its counts to the host on a side stream.
+    current_stream=_NoStream,
+    stream=lambda stream: torch.cuda.stream(None),
+)
+TORCH = _Overlay(
+    torch,
+    cuda=CUDA,
+    zeros=_on_cpu(torch.zeros),  # The schedule and the gradient norm write device="cuda".
+    tensor=_on_cpu(torch.tensor),
+    device=lambda *args: torch.device("cpu"),  # The rotary embedding asks for torch.device("cuda", index).
+)
+
+
+@functools.cache
+def patch_for_cpu() -> None:
+    """Call once every Megatron module that will be used has been imported."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = TORCH
+    # Megatron's small fused functions would take 16 seconds to compile, and gain nothing on a CPU.
+    torch.compiler.set_stance("force_eager")
+
+
+@contextmanager
+def cuda_type_names() -> Iterator[None]:
+    """The mixed-precision optimizer recognises bf16 by comparing `type()` with "torch.cuda.BFloat16Tensor"."""
+    torch.nn.Parameter.type = lambda self: torch.Tensor.type(self).replace("torch.", "torch.cuda.")  # type: ignore
+    try:
+        yield
+    finally:
+        del torch.nn.Parameter.type

@@ -1,0 +1,60 @@
+"""The recipe's `trainer` section, and the keys of `sft` and `dapo` that shape an update."""
+
+import math
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from policy.settings import Section
+
+
+class TrainerSettings(Section):
+    ranks: int = 1
+    """Trainer processes. This and the four parallel sizes must be 1."""
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    etp: int = 1
+    token_budget: int = Field(8192, ge=1)
+    """The tokens in one forward pass. It changes memory and speed, not the gradient."""
+
+    @field_validator("ranks", "tp", "pp", "ep", "etp")
+    @classmethod
+    def _single_rank(cls, size: int) -> int:
+        if size != 1:
+            raise ValueError("the trainer runs on one rank, so set it to 1")
+        return size
+
+
+class StageSettings(Section):
+    steps: int = Field(100, ge=0)
+    """0 skips the stage."""
+    lr: float = Field(1e-4, ge=0)
+    """The peak learning rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls towards 0 after the warm-up."""
+    warmup_steps: int = Field(0, ge=0)
+    beta1: float = Field(0.9, ge=0, lt=1)
+    beta2: float = Field(0.99, ge=0, lt=1)
+    weight_decay: float = Field(0.0, ge=0)
+    max_grad_norm: float = Field(1.0, gt=0)
+    """Larger gradients are scaled down to this norm."""
+
+    def lr_at(self, step: int) -> float:
+        """Steps count from 1. The first step after the warm-up has the full rate, and the last is above 0."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        done = (step - 1 - self.warmup_steps) / max(self.steps - self.warmup_steps, 1)
+        shapes = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.lr * shapes[self.schedule]
+
+
+class DapoUpdateSettings(StageSettings):
+    lr: float = Field(1e-5, ge=0)
+    minibatches: int = Field(4, ge=1)
+    """Optimizer updates in a step."""
+    clip_low: float = Field(0.2, ge=0, lt=1)
+    """The ratio is clipped to between 1 - clip_low and 1 + clip_high."""
+    clip_high: float = Field(0.28, ge=0)
+    entropy: float = Field(0.0, ge=0)
+    """The weight of the entropy bonus."""
