@@ -1,0 +1,1 @@
+"""Episodes and the engines that play them."""

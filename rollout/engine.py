@@ -1,0 +1,47 @@
+"""What an engine must do. It sees token ids, never text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from policy.messages import Ids
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Ids
+    seed: int
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    max_tokens: int
+    stop_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Reply:
+    ids: Ids
+    """Including the stop token, if there was one."""
+    logprobs: tuple[float, ...]
+    """At the sampling temperature."""
+    truncated: bool
+    """It reached `max_tokens` without a stop token."""
+
+
+class Engine(Protocol):
+    """`adapter` names a loaded version, or is None for the base alone. Any other name is an error."""
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling, adapter: str | None) -> list[Reply]:
+        """A reply depends on its request, and on no other in the batch."""
+
+    def score(self, ids: Ids, adapter: str | None) -> list[float]:
+        """The log-probability of every token after the first, at temperature 1."""
+
+    def load_adapter(self, name: str, shards: Iterable[bytes]) -> str:
+        """Returns the checksum of what the engine now holds."""
+
+    def load_stored(self, folder: Path) -> None:
+        """Load an adapter folder, as the version that its path names."""

@@ -1,0 +1,55 @@
+"""Episodes: what was played, and how it becomes samples."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from policy.messages import Ids, Sample
+from rollout.engine import Reply
+
+
+@dataclass(frozen=True)
+class EpisodeSeeds:
+    env: int
+    """For `reset`. A group shares it."""
+    sampling: int
+
+
+@dataclass(frozen=True)
+class Turn:
+    observation: str
+    prompt: Ids
+    reply: Reply
+    action: str
+    reward: float
+
+
+@dataclass(frozen=True)
+class Episode:
+    seeds: EpisodeSeeds
+    turns: tuple[Turn, ...]
+    info: dict[str, float]
+    """The numbers in the last step's `info`."""
+
+    @property
+    def reward(self) -> float:
+        return math.fsum(turn.reward for turn in self.turns)
+
+    def samples(self, advantage: float = 0.0) -> list[Sample]:
+        """A sample for each turn, except that a turn whose prompt extends the turn before joins its sample."""
+        samples: list[Sample] = []
+        for turn in self.turns:
+            ids, logprobs = turn.prompt + turn.reply.ids, turn.reply.logprobs
+            targets = tuple(range(len(turn.prompt), len(ids)))
+            if samples and turn.prompt[: len(samples[-1].ids)] == samples[-1].ids:
+                earlier = samples.pop()
+                targets, logprobs = earlier.targets + targets, earlier.engine_logprobs + logprobs
+            samples.append(Sample(ids, targets, logprobs, advantage))
+        return samples
+
+
+def mean_info(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Each number's mean over the episodes that gave it."""
+    names = dict.fromkeys(name for episode in episodes for name in episode.info)
+    return {name: fmean(episode.info[name] for episode in episodes if name in episode.info) for name in names}

@@ -1,0 +1,75 @@
+"""Playing many episodes at once, a turn at a time."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+import numpy as np
+
+from policy.errors import InputError
+from policy.messages import Ids
+from rollout.dialogue import Dialogue, user
+from rollout.engine import Reply
+from rollout.environments import TextEnv
+from rollout.episodes import Episode, EpisodeSeeds, Turn
+
+
+class Game:
+    """An episode in progress."""
+
+    def __init__(self, env: TextEnv, seeds: EpisodeSeeds, dialogue: Dialogue, history: int | Literal["all"]) -> None:
+        self.env, self.seeds = env, seeds
+        self._dialogue, self._history = dialogue, history
+        self.turns: list[Turn] = []
+        self.is_over = False
+        self._observation, self._info = env.reset(seed=seeds.env)
+
+    def prompt(self) -> Ids:
+        if not isinstance(self._observation, str):
+            raise InputError(f"the environment gave a {type(self._observation).__name__}: observations must be text")
+        if self._history == "all" and self.turns:
+            return self._continued(self.turns[-1].prompt, self.turns[-1], self._observation)
+        shown = self.turns[-self._history :] if isinstance(self._history, int) and self._history else []
+        observations = [*(turn.observation for turn in shown), self._observation]
+        prompt = self._dialogue.opening([user(observations[0])])
+        for turn, observation in zip(shown, observations[1:], strict=True):
+            prompt = self._continued(prompt, turn, observation)
+        if not prompt:
+            raise InputError("the environment gave an empty observation: the model needs at least one token to go on")
+        return prompt
+
+    def _continued(self, prompt: Ids, turn: Turn, observation: str) -> Ids:
+        return prompt + turn.reply.ids + self._dialogue.follow_up(turn.reply.ids, [user(observation)])
+
+    def take_turn(self, prompt: Ids, reply: Reply, action: str) -> None:
+        observation, reward, terminated, truncated, self._info = self.env.step(action)
+        if not isinstance(reward, numbers.Real | np.bool_) or not math.isfinite(reward):
+            raise InputError(f"the environment's reward for {action!r} is {reward!r}: return a finite number")
+        self.turns.append(Turn(self._observation, prompt, reply, action, float(reward)))
+        self._observation, self.is_over = observation, bool(terminated or truncated)
+
+    def episode(self) -> Episode:
+        info = {name: float(value) for name, value in self._info.items() if _is_number(value)}
+        return Episode(self.seeds, tuple(self.turns), info)
+
+
+Player = Callable[[Sequence[Game], Sequence[Ids]], Sequence[Reply]]
+"""Replies to each game's prompt."""
+
+
+def play_out(games: Sequence[Game], player: Player, dialogue: Dialogue) -> list[Episode]:
+    """Every live game takes its turn together, so the engine's batches never depend on timing."""
+    with ThreadPoolExecutor(os.process_cpu_count()) as pool:  # Emulators and tools release the GIL.
+        while live := [game for game in games if not game.is_over]:
+            prompts = [game.prompt() for game in live]
+            replies = player(live, prompts)
+            actions = [dialogue.decode(reply.ids) for reply in replies]
+            list(pool.map(Game.take_turn, live, prompts, replies, actions))
+    return [game.episode() for game in games]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real | np.bool_) and math.isfinite(value)

@@ -1,0 +1,36 @@
+"""The recipe's `env` and `rollout` sections, and the keys of `dapo` that shape sampling."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from policy.settings import Section
+
+
+class EnvSettings(Section):
+    id: str = Field(min_length=1)
+    """A Gymnasium id, or `path/to/file.py:ClassName`."""
+    args: dict[str, Any] = {}
+    """Passed to the environment's constructor."""
+
+
+class RolloutSettings(Section):
+    engine: Literal["embedded"] = "embedded"
+    replicas: int = Field(1, ge=1)
+    """Rollout actors, each with its own engine."""
+    temperature: float = Field(1.0, gt=0)
+    max_tokens: int = Field(256, ge=1)
+    """The longest reply in one turn."""
+    history: NonNegativeInt | Literal["all"] = 0
+    """How many past turns the prompt shows."""
+
+
+class GroupSettings(Section):
+    groups: int = Field(4, ge=1)
+    """Groups that a step trains on."""
+    group_size: int = Field(16, ge=2)
+    """Episodes in a group. They start from the same `reset(seed=...)`."""
+    dynamic_sampling: bool = True
+    """Replace groups whose rewards are all equal, as they teach nothing."""
+    max_rounds: int = Field(10, ge=1)
+    """The most rounds of drawing in a step."""
