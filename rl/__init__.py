@@ -1,0 +1,1 @@
+"""The run: command line, recipe, loop, Ray placement, run folder and tracking."""

@@ -1,0 +1,112 @@
+"""What the commands do. Each checks its input before it imports Ray or torch."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Literal
+
+from policy.adapter_files import read_settings, with_warm_start_settings
+from policy.errors import InputError
+from policy.files import read_json
+from policy.locate import locate_base
+from rl.cluster import is_ray_job, ray_cluster
+from rl.display import print_summary, show_logs
+from rl.jsonl import read_rows, token_ids
+from rl.process import prepare_model_process
+from rl.recipe import load_recipe, with_absolute_paths
+from rl.run_folder import RunFolder
+from rl.schema import STAGES, Recipe
+from rl.sft_data import read_sft_data
+from rl.steps import has_reached_target, steps_left
+
+log = logging.getLogger("nibble")
+
+
+def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
+    """Run SFT, then DAPO, going on from the last checkpoint in `run_dir` if there is one.
+
+    `recipe` is a YAML file or a shipped recipe's name, and each override is `dotted.key=value`.
+    Raises `InputError` for bad input, and `CheckFailed` when a safety check stops the run.
+    """
+    show_logs()
+    typed = load_recipe(os.fspath(recipe), overrides)
+    if not any(typed.stage(stage).steps for stage in STAGES):
+        raise InputError("the recipe has nothing to train: add an sft or a dapo section, with steps above 0")
+    if is_ray_job() and not Path(typed.run_dir).expanduser().is_absolute():
+        raise InputError(f"run_dir is {typed.run_dir}, which would vanish with the job's folder: give an absolute path")
+    settings = _resolve(typed)
+    sft_rows = []
+    if settings.sft and settings.sft.steps and settings.sft.data:
+        sft_rows = read_sft_data(
+            Path(settings.sft.data), locate_base(settings.model.base), settings.trainer.token_budget
+        )
+
+    folder = RunFolder(settings)
+    with folder.opened():
+        if any([steps_left(settings, folder, stage) for stage in STAGES]):
+            from rl.launch import launch
+
+            launch(settings, folder, sft_rows)
+        else:
+            log.info(f"{folder.path} has already finished: raise its steps to go on, or choose a new run_dir")
+        if has_reached_target(settings, folder.rows):
+            log.info("DAPO has reached dapo.target: set dapo.target=null to train past it")
+    video = folder.video_path(folder.rows[-1]["stage"]) if folder.rows and "eval/reward" in folder.rows[-1] else None
+    print_summary(folder.rows, folder.path / "adapter", video if video and video.exists() else None)
+
+
+def evaluate(recipe: str, overrides: Sequence[str], episodes: int | None, video: Path | None) -> dict[str, float]:
+    """Play with the run's newest adapter."""
+    settings = _resolve(load_recipe(recipe, overrides))
+    count = settings.eval.episodes if episodes is None else episodes
+    if settings.env is None or count < 1:
+        raise InputError("there is nothing to play: set env.id, and --episodes above 0")
+    if video and (video.suffix.lower() != ".gif" or video.is_dir() or not video.parent.is_dir()):
+        raise InputError(f"cannot write a video to {video}: name a .gif file in a folder that exists")
+    adapter = RunFolder(settings).path / "adapter"
+    if not adapter.exists():
+        raise InputError(f"{settings.run_dir} has no adapter yet: run `nibble train` first, or correct run_dir")
+    model = settings.model.model_copy(update={"lora": read_settings(adapter)})
+
+    from rl.actors import Rollouts, wait_until_started
+    from rl.evaluation import evaluation_metrics, film_best, play_evaluation
+
+    with ray_cluster(), ExitStack() as stack:
+        rollouts = Rollouts(stack, model, settings.env, settings.rollout)
+        wait_until_started(rollouts)
+        if video and not rollouts.can_film():
+            raise InputError(f"{settings.env.id} has no rgb_array render mode: leave out --video")
+        rollouts.load_stored(adapter)
+        played = play_evaluation(rollouts, count, settings.seed)
+        if video:
+            film_best(rollouts, played, video)
+    return evaluation_metrics(played)
+
+
+def score(
+    recipe: str, overrides: Sequence[str], tokens: Path, side: Literal["trainer", "engine"]
+) -> Iterator[list[float]]:
+    """For each line of `tokens`, the log-probability of every token after the first."""
+    settings = _resolve(load_recipe(recipe, overrides))
+    prepare_model_process()
+    model = settings.model
+    vocabulary = read_json(locate_base(model.base) / "config.json")["vocab_size"]
+    sequences = read_rows(tokens, lambda row: token_ids(row, vocabulary))
+    if side == "trainer":
+        from trainer.trainer import Trainer
+
+        yield from Trainer(model, settings.trainer, settings.seed).score(sequences)
+    else:
+        from rollout.embedded import EmbeddedEngine
+
+        engine = EmbeddedEngine(model)
+        if model.warm_start:
+            engine.load_stored(Path(model.warm_start))
+        yield from (engine.score(ids, model.warm_start) for ids in sequences)
+
+
+def _resolve(recipe: Recipe) -> Recipe:
+    recipe = with_absolute_paths(recipe)
+    return recipe.model_copy(update={"model": with_warm_start_settings(recipe.model)})

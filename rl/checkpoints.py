@@ -1,0 +1,88 @@
+"""Checkpoints: folders that appear whole or not at all."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from policy.errors import InputError
+from policy.files import read_versioned, write_versioned
+from policy.locate import fingerprint, locate_base
+from policy.settings import ModelSettings
+from rl.schema import STAGES, Stage
+
+FORMAT_VERSION = 1
+_STATE = "checkpoint.json"
+
+
+def model_identity(model: ModelSettings) -> dict[str, Any]:
+    """What a stored adapter is bound to."""
+    lora = {f"model.lora.{key}": value for key, value in model.lora.model_dump(mode="json").items()}
+    return {"model.base": fingerprint(locate_base(model.base)), "model.layers": model.layers, **lora}
+
+
+def progress_key(stage: Stage, step: int) -> tuple[int, int]:
+    """Sorts steps in the order in which a run takes them."""
+    return STAGES.index(stage), step
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    stage: Stage
+    step: int
+
+    def check_identity(self, identity: dict[str, Any]) -> None:
+        stored = read_versioned(self.folder / _STATE, FORMAT_VERSION).get("model", {})
+        for key, value in identity.items():
+            if stored.get(key) != value:
+                change = "other weights" if key == "model.base" else f"{stored.get(key)}, not {value}"
+                raise InputError(
+                    f"{self.folder} was trained with {key} as {change}: change it back, or choose a new run_dir"
+                )
+
+
+def list_checkpoints(root: Path) -> list[Checkpoint]:
+    """Oldest first."""
+    found = [
+        Checkpoint(folder, stage, int(match[1]))
+        for stage in STAGES
+        for folder in root.glob(f"{stage}-*")
+        if (match := re.fullmatch(rf"{stage}-(\d+)", folder.name))
+    ]
+    return sorted(found, key=lambda checkpoint: progress_key(checkpoint.stage, checkpoint.step))
+
+
+def write_checkpoint(
+    root: Path, stage: Stage, step: int, identity: dict[str, Any], fill: Callable[[Path], None]
+) -> Checkpoint:
+    draft = _fresh_scratch(root)
+    draft.mkdir(parents=True)
+    fill(draft)
+    write_versioned(draft / _STATE, FORMAT_VERSION, {"stage": stage, "step": step, "model": identity})
+    for path in [*draft.rglob("*"), draft]:
+        flush_to_disk(path)
+    folder = draft.rename(root / f"{stage}-{step:06d}")
+    flush_to_disk(root)
+    return Checkpoint(folder, stage, step)
+
+
+def prune_checkpoints(root: Path, keep: int) -> None:
+    for checkpoint in list_checkpoints(root)[:-keep]:
+        shutil.rmtree(checkpoint.folder.rename(_fresh_scratch(root)))  # Half deleted, it must not pass for whole.
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _fresh_scratch(root: Path) -> Path:
+    shutil.rmtree(root / ".partial", ignore_errors=True)
+    return root / ".partial"

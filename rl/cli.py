@@ -1,0 +1,79 @@
+"""The `nibble` command. Results go to stdout, and everything else to stderr."""
+
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from policy.errors import CheckFailed, InputError
+from rl import api
+from rl.display import print_table
+
+app = typer.Typer(
+    help="Post-train a mixture-of-experts model: a frozen 4-bit base, a LoRA adapter, SFT and then DAPO.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe: mario-tiny.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as dapo.lr=1e-4.")]
+
+
+@app.command()
+def train(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Run SFT, then DAPO. If run_dir holds a checkpoint, go on from it."""
+    with _exit_status(interrupted="interrupted: the same command goes on from the last checkpoint"):
+        api.train(recipe, *overrides or ())
+
+
+@app.command("eval")
+def evaluate(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    episodes: Annotated[int | None, typer.Option(min=1, help="How many to play, instead of eval.episodes.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    video: Annotated[Path | None, typer.Option(help="Write the best episode to this GIF file.")] = None,
+) -> None:
+    """Play with the run's newest adapter."""
+    with _exit_status():
+        metrics = api.evaluate(recipe, overrides or (), episodes, video)
+    if as_json:
+        print(json.dumps(metrics))
+    else:
+        print_table({"mean": {name.removeprefix("eval/"): value for name, value in metrics.items()}})
+
+
+@app.command()
+def score(
+    recipe: RecipeName,
+    tokens: Annotated[Path, typer.Option(help="A JSONL file with input_ids on each line.")],
+    side: Annotated[Literal["trainer", "engine"], typer.Option("--with", help="Whose model to use.")],
+    overrides: Overrides = None,
+) -> None:
+    """Print the log-probability of every token after the first, under model.base and model.warm_start."""
+    with _exit_status():
+        for logprobs in api.score(recipe, overrides or (), tokens, side):
+            print(json.dumps({"logprobs": logprobs}))
+
+
+@contextmanager
+def _exit_status(interrupted: str = "interrupted") -> Iterator[None]:
+    try:
+        yield
+    except (InputError, CheckFailed) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except KeyboardInterrupt:
+        print(interrupted, file=sys.stderr)
+        raise typer.Exit(1) from None
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
+    app(prog_name="nibble")

@@ -1,0 +1,134 @@
+"""Joining the user's Ray cluster, or starting a private one that talks to nothing but loopback."""
+
+import logging
+import os
+import secrets
+import signal
+import site
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process, so all our clusters share one.
+
+
+def is_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """The variables that keep Ray's processes on this machine. It writes the files that they name into `home`."""
+    # Without this file in HOME, Ray probes cloud metadata addresses, even with usage statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    (home / "token").write_text(_TOKEN)
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_AUTH_TOKEN_PATH": str(home / "token"),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # Or Ray still looks up its statistics host.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray swaps 127.0.0.1 for the machine's outside address.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or under `uv run`, each worker rebuilds the environment.
+    }
+
+
+@contextmanager
+def ray_cluster() -> Iterator[None]:
+    """Uses the cluster that this process has joined or that RAY_ADDRESS names, and otherwise a private one."""
+    import ray
+
+    if ray.is_initialized():
+        yield
+    elif os.environ.get("RAY_ADDRESS"):
+        with _signals_kept():
+            ray.init(logging_level=logging.WARNING)
+        try:
+            yield
+        finally:
+            ray.shutdown()
+    else:
+        with _private_cluster():
+            yield
+
+
+@contextmanager
+def _private_cluster() -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+
+    ours: set[psutil.Process] = set()
+    others = set(psutil.Process().children())
+    worker_environment = {"HOME": str(Path.home())}  # The actors need the user's model cache and logins.
+    was_multi_node = ray_constants.ENABLE_RAY_CLUSTER
+    with tempfile.TemporaryDirectory(prefix="nibble-ray-") as home:
+        try:
+            ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read this variable when it was imported.
+            with _environment(private_environment(Path(home))), _signals_kept():
+                try:
+                    ray.init(
+                        address="local",
+                        _node_ip_address="127.0.0.1",
+                        include_dashboard=False,
+                        num_cpus=0,  # Our actors reserve none, and Ray would start an idle worker for each.
+                        runtime_env={"env_vars": worker_environment},
+                        logging_level=logging.WARNING,
+                    )
+                finally:
+                    ours = _with_descendants(set(psutil.Process().children()) - others)
+            yield
+        finally:
+            with _signals_kept(ignore=True):  # A second Ctrl-C must not cut the clean-up short.
+                ours = _with_descendants(ours)
+                try:
+                    ray.shutdown()
+                finally:
+                    _kill(ours)  # Ray's agents would outlive it by up to a minute.
+                    ray_constants.ENABLE_RAY_CLUSTER = was_multi_node
+
+
+def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
+    found = set(processes)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found.update(process.children(recursive=True))
+    return found
+
+
+def _kill(processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(list(processes), timeout=3)
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _signals_kept(ignore: bool = False) -> Iterator[None]:
+    """Put back the handlers of SIGINT and SIGTERM afterwards: `ray.init` replaces one."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
+    for number in before if ignore else ():
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

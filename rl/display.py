@@ -1,0 +1,99 @@
+"""What the user watches: logs and progress on stderr, and the summary on stdout."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.table import Table
+
+_stderr = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+_PACE_WINDOW = 10
+
+log = logging.getLogger("nibble")
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _stderr.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
+
+
+def show_logs() -> None:
+    if not log.handlers:
+        log.addHandler(_ConsoleHandler())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+
+
+class StepDisplay:
+    """A live bar for each stage on a terminal. Elsewhere, such as in a job's log, a line for each step."""
+
+    def __init__(self) -> None:
+        columns = (
+            TextColumn("{task.description}"),
+            BarColumn(16),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[text]}"),
+        )
+        self._bars = Progress(*columns, console=_stderr, auto_refresh=False, disable=not _stderr.is_terminal)
+        self._tasks: dict[str, TaskID] = {}
+
+    @contextmanager
+    def live(self) -> Iterator["StepDisplay"]:
+        with self._bars:
+            yield self
+
+    def show(self, rows: Sequence[dict[str, Any]], steps: int, is_last: bool) -> None:
+        """`rows` are the metrics of the stage so far."""
+        row = rows[-1]
+        stage, step = row["stage"], row["step"]
+        parts = [f"loss {row['train/loss']:.3f}" if stage == "sft" else f"reward {row['rollout/raw_reward']:.3f}"]
+        if "env/is_success" in row:
+            parts.append(f"flag rate {row['env/is_success']:.0%}")
+        pace = fmean(recent["perf/step_time"] for recent in rows[-_PACE_WINDOW:])
+        parts.append("done" if is_last else f"{timedelta(seconds=round(pace * (steps - step)))} left")
+        text = "  ".join(parts)
+        if not _stderr.is_terminal:
+            log.info(f"{stage} step {step}/{steps}  {text}")
+            return
+        if stage not in self._tasks:
+            self._tasks[stage] = self._bars.add_task(stage, text="")
+        self._bars.update(self._tasks[stage], completed=step, total=step if is_last else steps, text=text, refresh=True)
+
+
+def print_table(columns: dict[str, dict[str, float]]) -> None:
+    """Metrics side by side, under the given headings."""
+    table = Table("", *columns, box=None, pad_edge=False)
+    for name in dict.fromkeys(name for column in columns.values() for name in column):
+        values = [column.get(name) for column in columns.values()]
+        label, form = ("flag rate", "{:.0%}") if name == "is_success" else (name, "{:.3f}")
+        table.add_row(label, *("" if value is None else form.format(value) for value in values))
+    Console(highlight=False, markup=False).print(table)
+
+
+def print_summary(rows: Sequence[dict[str, Any]], adapter: Path, video: Path | None) -> None:
+    def under(prefix: str, row: dict[str, Any]) -> dict[str, float]:
+        return {name.removeprefix(prefix): value for name, value in row.items() if name.startswith(prefix)}
+
+    sft, dapo = ([row for row in rows if row["stage"] == stage] for stage in ("sft", "dapo"))
+    columns = {}
+    if sft:
+        print(f"SFT loss went from {sft[0]['train/loss']:.3f} to {sft[-1]['train/loss']:.3f} in {len(sft)} steps")
+        columns["after SFT"] = under("eval/", sft[-1])
+    if dapo:
+        first, last = ({"reward": row["rollout/raw_reward"]} | under("env/", row) for row in (dapo[0], dapo[-1]))
+        print(f"DAPO reward went from {first['reward']:.3f} to {last['reward']:.3f} in {len(dapo)} steps")
+        if not columns.get("after SFT"):
+            columns["DAPO's first step"] = first
+        evaluated = under("eval/", dapo[-1])
+        columns["after DAPO" if evaluated else "DAPO's last step"] = evaluated or last
+    if columns := {heading: column for heading, column in columns.items() if column}:
+        print_table(columns)
+    print(f"adapter: {adapter}")
+    if video:
+        print(f"replay of the best evaluation episode: {video}")

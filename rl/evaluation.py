@@ -1,0 +1,23 @@
+"""Measuring a policy on episodes that it is not trained on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from rl.actors import Rollouts
+from rollout.episodes import Episode, mean_info
+from rollout.groups import group_seeds
+
+
+def play_evaluation(rollouts: Rollouts, episodes: int, seed: int) -> list[Episode]:
+    """Every evaluation of a run uses the same seeds, so that two of them differ only by the policy."""
+    return rollouts.play([group_seeds(1, seed, "eval", number)[0] for number in range(episodes)])
+
+
+def evaluation_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    means = {"reward": 0.0} | mean_info(episodes) | {"reward": fmean(episode.reward for episode in episodes)}
+    return {f"eval/{name}": value for name, value in means.items()}
+
+
+def film_best(rollouts: Rollouts, episodes: Sequence[Episode], path: Path) -> None:
+    path.write_bytes(rollouts.film(max(episodes, key=lambda episode: episode.reward)))

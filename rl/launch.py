@@ -1,0 +1,57 @@
+"""Starting the actors, proving their wiring, and handing them to the loop."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from policy.messages import Sample
+from rl.actors import RemoteTrainer, Rollouts, wait_until_started
+from rl.cluster import ray_cluster
+from rl.display import StepDisplay
+from rl.loop import run_dapo, run_sft
+from rl.run import Run
+from rl.run_folder import RunFolder
+from rl.schema import Recipe
+from rl.steps import steps_left
+from rl.tracking import wandb_logger
+from rollout.groups import group_seeds
+
+log = logging.getLogger("nibble")
+
+
+def launch(recipe: Recipe, folder: RunFolder, sft_rows: Sequence[Sample]) -> None:
+    with ExitStack() as stack:
+        log.info(f"starting the trainer and loading {recipe.model.base}, on the CPU")
+        stack.enter_context(ray_cluster())
+        trainer = RemoteTrainer(stack, recipe.model, recipe.trainer, recipe.seed)
+        rollouts = Rollouts(stack, recipe.model, recipe.env, recipe.rollout) if recipe.env and recipe.plays else None
+        wait_until_started(trainer, rollouts)
+        _prove_wiring(recipe, trainer, rollouts)
+        if checkpoint := folder.checkpoint:
+            log.info(f"going on from {checkpoint.folder}")
+            trainer.restore(checkpoint.folder, recipe.stage(checkpoint.stage))
+        else:
+            trainer.load_first_adapter()
+
+        if recipe.sft and rollouts and recipe.records_teacher and steps_left(recipe, folder, "sft"):
+            seeds = [group_seeds(1, recipe.seed, "teacher", n)[0] for n in range(recipe.sft.teacher_episodes)]
+            sft_rows = [sample for episode in rollouts.demonstrate(seeds) for sample in episode.samples()]
+            log.info(f"recorded {len(sft_rows)} rows in {len(seeds)} episodes of the teacher")
+
+        folder.write_recipe()
+        track = stack.enter_context(wandb_logger(recipe, folder))
+        run = Run(recipe, folder, trainer, rollouts, stack.enter_context(StepDisplay().live()), track)
+        if recipe.sft:
+            run_sft(run, trainer, sft_rows, recipe.sft, recipe.seed)
+        if recipe.dapo and rollouts and steps_left(recipe, folder, "dapo"):
+            run_dapo(run, trainer, rollouts, recipe.dapo, recipe.rollout.temperature, recipe.seed)
+
+
+def _prove_wiring(recipe: Recipe, trainer: RemoteTrainer, rollouts: Rollouts | None) -> None:
+    targets = recipe.model.lora.targets
+    trainer.load_canary(targets)
+    trainer.check_gradients()
+    log.info(f"every LoRA factor gets a gradient: {', '.join(targets)}")
+    if rollouts:
+        rollouts.prove_targets(trainer, targets)
+        log.info("the engines apply each of these as the trainer does")

@@ -1,0 +1,33 @@
+"""The method: clone the demonstrations, then improve on them with DAPO."""
+
+from collections.abc import Sequence
+
+from policy.messages import Sample
+from rl.actors import RemoteTrainer, Rollouts
+from rl.advantages import with_advantages
+from rl.run import Run
+from rl.schema import DapoSettings, SftSettings
+from rl.sft_data import sft_batch
+from rollout.groups import collect_groups
+
+
+def run_sft(run: Run, trainer: RemoteTrainer, samples: Sequence[Sample], sft: SftSettings, seed: int) -> None:
+    for step in run.remaining_steps("sft"):
+        with run.timing("actor_train"):
+            report = trainer.sft_step(sft_batch(samples, sft.batch_size, seed, step), sft.lr_at(step))
+        run.record(step, report.metrics())
+
+
+def run_dapo(
+    run: Run, trainer: RemoteTrainer, rollouts: Rollouts, dapo: DapoSettings, temperature: float, seed: int
+) -> None:
+    rollouts.publish(trainer, run.adapter_name)
+    for step in run.remaining_steps("dapo"):
+        with run.timing("rollout"):
+            groups = collect_groups(rollouts.play, dapo, seed, step)  # Dynamic sampling happens in here.
+        with run.timing("actor_train"):
+            report = trainer.dapo_step(with_advantages(groups.kept), dapo, temperature, step)
+        with run.timing("sync"):
+            rollouts.publish(trainer, f"dapo-{step}")  # Returns once every engine has proved it.
+        run.folder.write_episodes(f"dapo-{step:06d}", groups.drawn[0].episodes)
+        run.record(step, groups.metrics() | report.metrics())

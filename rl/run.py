@@ -1,0 +1,82 @@
+"""A run's bookkeeping: which steps are left, and what happens at the end of each."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rl.actors import RemoteTrainer, Rollouts
+from rl.display import StepDisplay
+from rl.evaluation import evaluation_metrics, film_best, play_evaluation
+from rl.run_folder import Row, RunFolder
+from rl.schema import Recipe, Stage
+from rl.steps import has_reached_target, steps_left
+
+log = logging.getLogger("nibble")
+
+
+class Run:
+    def __init__(
+        self,
+        recipe: Recipe,
+        folder: RunFolder,
+        trainer: RemoteTrainer,
+        rollouts: Rollouts | None,
+        display: StepDisplay,
+        track: Callable[[Row], None],
+    ) -> None:
+        self.folder, self._recipe, self._trainer, self._rollouts = folder, recipe, trainer, rollouts
+        self._display, self._track = display, track
+        self._timings: dict[str, float] = {}
+
+    def remaining_steps(self, stage: Stage) -> Iterator[int]:
+        """A stage that begins here gets a fresh optimizer. The caller must `record` each step."""
+        self._stage, self._is_stage_over = stage, False
+        for step in steps_left(self._recipe, self.folder, stage):
+            if step == 1:
+                self._trainer.start_stage(self._recipe.stage(stage))
+            self._timings, self._step_start = {}, time.perf_counter()
+            yield step
+            if self._is_stage_over:
+                return
+
+    @property
+    def adapter_name(self) -> str:
+        """Of the adapter as the last recorded step left it."""
+        return "{stage}-{step}".format(**self.folder.rows[-1]) if self.folder.rows else "initial"
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._timings[f"perf/{name}_time"] = time.perf_counter() - start
+
+    def record(self, step: int, metrics: dict[str, float]) -> None:
+        """Log the step. The last of a stage is evaluated first, so that a checkpoint never lacks its line."""
+        stage, steps = self._stage, self._recipe.stage(self._stage).steps
+        row: Row = {"stage": stage, "step": step, **metrics, **self._timings}
+        row["perf/step_time"] = time.perf_counter() - self._step_start
+        self._is_stage_over = self._reaches_target(row) or step == steps
+        if self._is_stage_over and self._rollouts and self._recipe.evaluates:
+            self._rollouts.publish(self._trainer, f"{stage}-{step}")
+            row |= self._evaluate(self._rollouts)
+        self.folder.append(row)
+        self._track(row)
+        if self._is_stage_over or step % self._recipe.checkpoint.every == 0:
+            self.folder.save_checkpoint(stage, step, self._trainer.save)
+        self._display.show(
+            [row for row in self.folder.rows[-100:] if row["stage"] == stage], steps, self._is_stage_over
+        )
+
+    def _reaches_target(self, row: Row) -> bool:
+        target = self._recipe.dapo.target if self._recipe.dapo and self._stage == "dapo" else None
+        if target and target.metric not in row:
+            log.warning(f"dapo.target.metric is {target.metric}, which this step did not report: see metrics.jsonl")
+        return has_reached_target(self._recipe, [*self.folder.rows, row])
+
+    def _evaluate(self, rollouts: Rollouts) -> dict[str, float]:
+        episodes = play_evaluation(rollouts, self._recipe.eval.episodes, self._recipe.seed)
+        self.folder.write_episodes(f"{self._stage}-eval", episodes)
+        if rollouts.can_film():
+            film_best(rollouts, episodes, self.folder.video_path(self._stage))
+        return evaluation_metrics(episodes)

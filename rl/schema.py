@@ -1,0 +1,85 @@
+"""The recipe: every package's section, and the sections of the run itself."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from policy.settings import ModelSettings, Section
+from rollout.settings import EnvSettings, GroupSettings, RolloutSettings
+from trainer.settings import DapoUpdateSettings, StageSettings, TrainerSettings
+
+Stage = Literal["sft", "dapo"]
+STAGES: tuple[Stage, ...] = ("sft", "dapo")
+
+
+class SftSettings(StageSettings):
+    data: str | None = None
+    """A JSONL file. null records the environment's teacher."""
+    teacher_episodes: int = Field(20, ge=1)
+    batch_size: int = Field(64, ge=1)
+    """Rows in one update, at most all of them."""
+
+
+class TargetSettings(Section):
+    """DAPO ends early once `metric`, averaged over the last `steps` steps, is at least `value`."""
+
+    metric: str = "rollout/raw_reward"
+    value: float
+    steps: int = Field(3, ge=1)
+
+
+class DapoSettings(DapoUpdateSettings, GroupSettings):
+    target: TargetSettings | None = None
+
+
+class EvalSettings(Section):
+    episodes: int = Field(64, ge=0)
+    """Played after each stage. 0 turns evaluation off."""
+
+
+class CheckpointSettings(Section):
+    every: int = Field(10, ge=1)
+    """Steps between checkpoints. The end of a stage makes one too."""
+    keep: int = Field(3, ge=1)
+
+
+class WandbSettings(Section):
+    project: str = Field("nibble", min_length=1)
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`auto` follows WANDB_MODE if that is set, and is otherwise online when logged in."""
+
+
+class Recipe(Section):
+    run_dir: str = Field(min_length=1)
+    seed: int = 0
+    model: ModelSettings
+    env: EnvSettings | None = None
+    sft: SftSettings | None = None
+    dapo: DapoSettings | None = None
+    trainer: TrainerSettings = TrainerSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    wandb: WandbSettings = WandbSettings()
+
+    def stage(self, name: Stage) -> StageSettings:
+        """An absent section is a stage of no steps."""
+        return getattr(self, name) or StageSettings(steps=0)
+
+    @property
+    def records_teacher(self) -> bool:
+        return self.sft is not None and self.sft.steps > 0 and self.sft.data is None
+
+    @property
+    def evaluates(self) -> bool:
+        return self.env is not None and self.eval.episodes > 0
+
+    @property
+    def plays(self) -> bool:
+        return self.records_teacher or self.evaluates or self.stage("dapo").steps > 0
+
+    @model_validator(mode="after")
+    def _has_an_environment_to_play(self) -> Self:
+        if self.plays and self.env is None:
+            raise ValueError("DAPO, and SFT without sft.data, need an environment: set env.id")
+        return self

@@ -1,0 +1,29 @@
+"""Which steps a run still has to take."""
+
+from statistics import fmean
+
+from policy.errors import InputError
+from rl.run_folder import Row, RunFolder
+from rl.schema import Recipe, Stage
+
+
+def steps_left(recipe: Recipe, folder: RunFolder, stage: Stage) -> range:
+    steps, checkpoint = recipe.stage(stage).steps, folder.checkpoint
+    if checkpoint is None or (checkpoint.stage, stage) == ("sft", "dapo"):
+        return range(1, steps + 1)
+    if checkpoint.stage == stage:
+        return range(0) if has_reached_target(recipe, folder.rows) else range(checkpoint.step + 1, steps + 1)
+    done = sum(row["stage"] == "sft" for row in folder.rows)
+    if steps > done:
+        raise InputError(
+            f"sft.steps is {steps}, but {folder.path} went on to DAPO after {done}: "
+            f"set sft.steps={done}, or choose a new run_dir"
+        )
+    return range(0)
+
+
+def has_reached_target(recipe: Recipe, rows: list[Row]) -> bool:
+    if not (recipe.dapo and (target := recipe.dapo.target)):
+        return False
+    values = [row[target.metric] for row in rows[-target.steps :] if row["stage"] == "dapo" and target.metric in row]
+    return len(values) == target.steps and fmean(values) >= target.value
