@@ -44,10 +44,12 @@ class Optimizer:
         for group in self._megatron.param_groups:
             group["lr"] = lr
         _, norm, _ = self._megatron.step()
+        # An fp32 factor's `grad` now is its `main_grad`. Left so, the next gradient would be added twice.
+        self._megatron.zero_grad()
         return float(norm)
 
     def state(self) -> dict[str, Tensor]:
-        state = {}
+        state: dict[str, Tensor] = {}
         for name, (master, adam) in self._masters_with_adam_state().items():
             state |= {f"{name}.{key}": value.detach().clone() for key, value in {"master": master, **adam}.items()}
         return state
