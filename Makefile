@@ -1,0 +1,43 @@
+.PHONY: demo test test-slow accept bench lint setup strace
+
+BIN := .venv/bin
+UV := $(or $(shell uv --version >/dev/null 2>&1 && command -v uv),.tools/bin/uv)
+# pyenv's shim for an inactive version fails when run, so uv is given that interpreter itself.
+PYTHON := $(or $(lastword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.13.*[0-9]/bin/python)),3.13)
+
+demo: setup
+	$(BIN)/nibble train mario-tiny
+
+test: setup
+	$(BIN)/pytest -m "not slow and not accept"
+
+test-slow: setup strace
+	$(BIN)/pytest -m slow
+
+accept: setup
+	$(BIN)/pytest -m accept -s
+
+bench: setup
+	$(BIN)/python benchmarks/experts.py
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+setup: .venv/.installed
+
+# Without compiled bytecode, importing torch and Megatron can take three times as long in every actor.
+.venv/.installed: pyproject.toml constraints.txt | $(UV)
+	test -x $(BIN)/python || $(UV) venv --python $(PYTHON) .venv
+	$(UV) pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.tools/bin/uv:
+	python3 -m pip install --quiet --target .tools uv || (python3 -m venv .tools && .tools/bin/pip install --quiet uv)
+
+# The network test watches a run's system calls.
+strace:
+	@command -v strace >/dev/null || (apt-get update -qq && apt-get install -y -qq strace) \
+		|| (echo "make test-slow needs strace: install it with your package manager" >&2; exit 1)
