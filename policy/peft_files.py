@@ -44,7 +44,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 def read_adapter(folder: Path) -> dict[str, Tensor]:
     rank = read_settings(folder)["rank"]
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, tensor in read_tensors(folder / WEIGHTS).items():
         modules, letter = _parse(name, folder)
         parts = [tensor]

@@ -23,11 +23,11 @@ class Section(BaseModel):
 
 
 class LoraSettings(Section):
-    rank: int = Field(16, ge=1)
+    rank: int = Field(default=16, ge=1)
     """The inner size of each pair of factors."""
-    alpha: float = Field(32.0, gt=0)
+    alpha: float = Field(default=32.0, gt=0)
     """The update is scaled by alpha / rank."""
-    targets: tuple[Target, ...] = Field(TARGETS, min_length=1)
+    targets: tuple[Target, ...] = Field(default=TARGETS, min_length=1)
     """The kinds of module to adapt. Each must match at least one."""
     experts: Literal["per_expert", "shared_outer"] = "per_expert"
     """`shared_outer` shares the gate/up A and the down B among a layer's routed experts."""
@@ -41,7 +41,7 @@ class LoraSettings(Section):
 class ModelSettings(Section):
     base: str = Field(min_length=1)
     """A hub id, a folder, or `tiny-glm`."""
-    layers: int | None = Field(None, ge=1)
+    layers: int | None = Field(default=None, ge=1)
     """Keep only the first N layers."""
     quant: Literal["auto", "nvfp4"] = "auto"
     """The format of the routed experts. `auto` is as stored."""

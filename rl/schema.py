@@ -15,8 +15,8 @@ STAGES: tuple[Stage, ...] = ("sft", "dapo")
 class SftSettings(StageSettings):
     data: str | None = None
     """A JSONL file. null records the environment's teacher."""
-    teacher_episodes: int = Field(20, ge=1)
-    batch_size: int = Field(64, ge=1)
+    teacher_episodes: int = Field(default=20, ge=1)
+    batch_size: int = Field(default=64, ge=1)
     """Rows in one update, at most all of them."""
 
 
@@ -25,7 +25,7 @@ class TargetSettings(Section):
 
     metric: str = "rollout/raw_reward"
     value: float
-    steps: int = Field(3, ge=1)
+    steps: int = Field(default=3, ge=1)
 
 
 class DapoSettings(DapoUpdateSettings, GroupSettings):
@@ -33,18 +33,18 @@ class DapoSettings(DapoUpdateSettings, GroupSettings):
 
 
 class EvalSettings(Section):
-    episodes: int = Field(64, ge=0)
+    episodes: int = Field(default=64, ge=0)
     """Played after each stage. 0 turns evaluation off."""
 
 
 class CheckpointSettings(Section):
-    every: int = Field(10, ge=1)
+    every: int = Field(default=10, ge=1)
     """Steps between checkpoints. The end of a stage makes one too."""
-    keep: int = Field(3, ge=1)
+    keep: int = Field(default=3, ge=1)
 
 
 class WandbSettings(Section):
-    project: str = Field("nibble", min_length=1)
+    project: str = Field(default="nibble", min_length=1)
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """`auto` follows WANDB_MODE if that is set, and is otherwise online when logged in."""
 

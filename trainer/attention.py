@@ -23,7 +23,7 @@ class PackState(PackedSeqParams):
     @staticmethod
     def of(lengths: Tensor) -> "PackState":
         layout, bounds = PackLayout.of(lengths), F.pad(lengths.cumsum(0), (1, 0)).int()
-        sizes = dict(
+        sizes: dict[str, Any] = dict(
             cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=layout.longest, max_seqlen_kv=layout.longest
         )
         return PackState(qkv_format="thd", **sizes, layout=layout)
@@ -62,8 +62,7 @@ class SparseCore(nn.Module):
         selection = None
         if pack.layout.longest > self.top_k:
             if self.indexer is not None:
-                scored = self.indexer(x[:, 0], qr, pack.layout.positions)
-                pack.selections[self.indexing_layer] = select_keys(*scored, pack.layout, self.top_k)
+                pack.selections[self.indexing_layer] = self.indexer(x[:, 0], qr, pack.layout)
             selection = pack.selections[self.indexing_layer]
         return attend(queries, keys[:, 0], self.value_dim, self.scale, pack.layout, selection)
 
@@ -78,15 +77,20 @@ class Indexer(nn.Module):
         self.wk = nn.Linear(config.hidden_size, dim, bias=False, dtype=dtype)
         self.k_norm = nn.LayerNorm(dim, eps=1e-6, dtype=dtype)
         self.weights_proj = nn.Linear(config.hidden_size, heads, bias=False)
-        self.rope_dim, self.rope_base = config.qk_pos_emb_head_dim, config.rotary_base
+        self.rope_dim, self.rope_base, self.top_k = (
+            config.qk_pos_emb_head_dim,
+            config.rotary_base,
+            config.dsa_indexer_topk,
+        )
 
     @torch.no_grad()
-    def forward(self, hidden: Tensor, query_latent: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, hidden: Tensor, query_latent: Tensor, layout: PackLayout) -> Selection:
         keys = self.k_norm(self.wk(hidden))  # [tokens, dim]
         queries = self.wq_b(query_latent).unflatten(1, (-1, keys.shape[1]))  # [tokens, heads, dim]
         exponents = torch.arange(0, self.rope_dim, 2, device=hidden.device) / self.rope_dim
-        angles = positions[:, None] * (1.0 / self.rope_base**exponents)
-        return self._rotate(queries, angles[:, None]), self._rotate(keys, angles), self.weights_proj(hidden.float())
+        angles = layout.positions[:, None] * (1.0 / self.rope_base**exponents)
+        queries, keys = self._rotate(queries, angles[:, None]), self._rotate(keys, angles)
+        return select_keys(queries, keys, self.weights_proj(hidden.float()), layout, self.top_k)
 
     def _rotate(self, x: Tensor, angles: Tensor) -> Tensor:
         even, odd, rest = x[..., 0 : self.rope_dim : 2], x[..., 1 : self.rope_dim : 2], x[..., self.rope_dim :]

@@ -42,10 +42,8 @@ CUDA = _Overlay(
     torch.cuda,
     current_device=lambda: "cpu",  # Where buffers are allocated.
     is_current_stream_capturing=lambda: False,
-    synchronize=lambda *args: None,
     Stream=_NoStream,  # The token dispatcher copies its counts to the host on a side stream.
     current_stream=_NoStream,
-    stream=lambda stream: torch.cuda.stream(None),
 )
 TORCH = _Overlay(
     torch,

@@ -15,7 +15,7 @@ class TrainerSettings(Section):
     pp: int = 1
     ep: int = 1
     etp: int = 1
-    token_budget: int = Field(8192, ge=1)
+    token_budget: int = Field(default=8192, ge=1)
     """The tokens in one forward pass. It changes memory and speed, not the gradient."""
 
     @field_validator("ranks", "tp", "pp", "ep", "etp")
@@ -27,17 +27,17 @@ class TrainerSettings(Section):
 
 
 class StageSettings(Section):
-    steps: int = Field(100, ge=0)
+    steps: int = Field(default=100, ge=0)
     """0 skips the stage."""
-    lr: float = Field(1e-4, ge=0)
+    lr: float = Field(default=1e-4, ge=0)
     """The peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls towards 0 after the warm-up."""
-    warmup_steps: int = Field(0, ge=0)
-    beta1: float = Field(0.9, ge=0, lt=1)
-    beta2: float = Field(0.99, ge=0, lt=1)
-    weight_decay: float = Field(0.0, ge=0)
-    max_grad_norm: float = Field(1.0, gt=0)
+    warmup_steps: int = Field(default=0, ge=0)
+    beta1: float = Field(default=0.9, ge=0, lt=1)
+    beta2: float = Field(default=0.99, ge=0, lt=1)
+    weight_decay: float = Field(default=0.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
     """Larger gradients are scaled down to this norm."""
 
     def lr_at(self, step: int) -> float:
@@ -50,11 +50,11 @@ class StageSettings(Section):
 
 
 class DapoUpdateSettings(StageSettings):
-    lr: float = Field(1e-5, ge=0)
-    minibatches: int = Field(4, ge=1)
+    lr: float = Field(default=1e-5, ge=0)
+    minibatches: int = Field(default=4, ge=1)
     """Optimizer updates in a step."""
-    clip_low: float = Field(0.2, ge=0, lt=1)
+    clip_low: float = Field(default=0.2, ge=0, lt=1)
     """The ratio is clipped to between 1 - clip_low and 1 + clip_high."""
-    clip_high: float = Field(0.28, ge=0)
-    entropy: float = Field(0.0, ge=0)
+    clip_high: float = Field(default=0.28, ge=0)
+    entropy: float = Field(default=0.0, ge=0)
     """The weight of the entropy bonus."""
