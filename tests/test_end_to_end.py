@@ -1,0 +1,106 @@
+"""One short run of `nibble train mario-tiny`, on Ray, Megatron, the emulator and wandb, and what it leaves."""
+
+import json
+import struct
+
+import gymnasium
+import pytest
+from PIL import Image
+from wandb.proto.wandb_internal_pb2 import Record
+
+import nibble  # noqa: F401
+from rl.recipe import load_recipe
+from tests.commands import SHORT, Command, read_metrics
+from tests.test_mario import assert_replays_in_the_unmodified_game
+
+DAPO_METRICS = """train/loss train/grad_norm train/pg_clipfrac train/train_rollout_logprob_abs_diff rollout/raw_reward
+rollout/log_probs rollout/response_len/mean rollout/truncated_ratio rollout/constant_groups adapter/a_norm
+adapter/b_norm perf/step_time perf/rollout_time perf/actor_train_time perf/sync_time env/distance env/is_success"""
+
+
+@pytest.fixture(scope="module")
+def run_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("end to end") / "run"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def training(run_dir):
+    return Command("train", "mario-tiny", f"run_dir={run_dir}", *SHORT).finish()
+
+
+def wandb_history(path):
+    """A .wandb file is a 7-byte header, and then a LevelDB log of protobuf records."""
+    data, at, record, block = path.read_bytes(), 7, b"", 32768
+    while at + 7 <= len(data):
+        if block - at % block < 7:
+            at += block - at % block
+            continue
+        _checksum, size, kind = struct.unpack_from("<IHB", data, at)
+        record, at = record + data[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):  # A whole record, or the last part of one.
+            if items := Record.FromString(record).history.item:
+                yield {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+            record = b""
+
+
+def test_each_step_has_one_line_and_each_stage_ends_with_an_evaluation(run_dir):
+    rows = read_metrics(run_dir)
+    steps = [("sft", step) for step in range(1, 41)] + [("dapo", step) for step in range(1, 4)]
+    assert [(row["stage"], row["step"]) for row in rows] == steps
+    assert [index for index, row in enumerate(rows) if {"eval/reward", "eval/is_success"} <= row.keys()] == [39, 42]
+    assert rows[39]["train/loss"] < rows[0]["train/loss"] / 4
+    for row in rows[40:]:
+        assert set(DAPO_METRICS.split()) <= row.keys()
+        assert row["train/train_rollout_logprob_abs_diff"] < 1e-3
+    assert len({row["adapter/b_norm"] for row in rows}) == len(rows)
+
+
+def test_wandb_has_the_same_metrics(run_dir):
+    (path,) = run_dir.glob("wandb/offline-run-*/*.wandb")
+    for number, (logged, row) in enumerate(zip(wandb_history(path), read_metrics(run_dir), strict=True), start=1):
+        assert {name: value for name, value in logged.items() if name[0] != "_"} == row | {"run_step": number}
+
+
+def test_the_summary_goes_to_stdout_and_progress_to_stderr(training, run_dir):
+    assert all(text in training.stdout for text in ("after SFT", "after DAPO", "flag rate"))
+    assert "dapo step 2/3  reward" in training.stderr and "step 2/3" not in training.stdout
+    with Image.open(training.stdout.splitlines()[-1].partition(": ")[2]) as replay:
+        assert (replay.format, replay.size) == ("GIF", (256, 240)) and replay.n_frames > 5
+
+
+def test_the_run_folder(run_dir):
+    checkpoints = sorted(path.name for path in (run_dir / "checkpoints").iterdir())
+    assert checkpoints == ["dapo-000003", "sft-000030", "sft-000040"]
+    newest = run_dir / "checkpoints" / "dapo-000003" / "adapter" / "adapter.safetensors"
+    assert (run_dir / "adapter" / "adapter.safetensors").read_bytes() == newest.read_bytes()
+    assert load_recipe(str(run_dir / "recipe.yaml")) == load_recipe("mario-tiny", [f"run_dir={run_dir}", *SHORT])
+
+
+def replay_stored_episode(episode):
+    """Returns the unmodified game's last info."""
+    env = gymnasium.make("nibble/Mario-v0")
+    env.reset(seed=episode["seed"])
+    infos = [env.step(turn["action"])[4] for turn in episode["turns"]]
+    assert infos[-1]["distance"] == episode["info"]["distance"]
+    return assert_replays_in_the_unmodified_game(infos)
+
+
+def test_the_policys_episodes_replay_in_the_unmodified_game(run_dir):
+    episodes = [json.loads(line) for line in (run_dir / "episodes" / "dapo-eval.jsonl").read_text().splitlines()]
+    assert len(episodes) == 4
+    for episode in episodes:
+        assert replay_stored_episode(episode)["x_pos_max"] >= episode["info"]["distance"] > 40
+
+
+def test_eval_plays_the_newest_adapter(run_dir, tmp_path):
+    video = tmp_path / "best.gif"
+    command = Command("eval", "mario-tiny", f"run_dir={run_dir}", "--episodes", 4, "--json", "--video", video).finish()
+    assert json.loads(command.stdout) == {k: v for k, v in read_metrics(run_dir)[-1].items() if k.startswith("eval/")}
+    assert video.read_bytes() == (run_dir / "episodes" / "dapo.gif").read_bytes()
+
+
+def test_repeating_a_finished_run_changes_nothing(training, run_dir):
+    before = read_metrics(run_dir)
+    again = Command("train", "mario-tiny", f"run_dir={run_dir}", *SHORT).finish()
+    assert "already finished" in again.stderr and again.stdout == training.stdout
+    assert read_metrics(run_dir) == before

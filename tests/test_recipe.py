@@ -1,0 +1,89 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import nibble
+from rl.cli import app
+from rl.recipe import load_recipe, shipped_recipes
+from trainer.settings import StageSettings
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_shipped_recipe_loads(name):
+    assert load_recipe(name).run_dir.endswith(name)
+
+
+def test_overrides_replace_keys_and_whole_sections():
+    recipe = load_recipe("mario-tiny", ["dapo.lr=1e-3", "sft=null", "model.lora={rank: 4}", "env.args.level=2-1"])
+    assert (recipe.dapo.lr, recipe.dapo.groups, recipe.sft) == (0.001, 4, None)
+    assert (recipe.model.lora.rank, recipe.model.lora.alpha, recipe.env.args) == (4, 32, {"level": "2-1"})
+
+
+def test_the_defaults_suit_a_real_model(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text("run_dir: r\nmodel: {base: b}\nenv: {id: e}\nsft: {}\ndapo: {}\n")
+    recipe = load_recipe(str(path))
+    assert (recipe.sft.lr, recipe.dapo.lr, recipe.rollout.max_tokens, recipe.dapo.entropy) == (1e-4, 1e-5, 256, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.yaml"], "absent.yaml is not a file"),
+        (["mario-tiny", "dapo.lrr=1"], "dapo.lrr is not a recipe key"),
+        (["mario-tiny", "dapo.lr=fast"], "dapo.lr is 'fast'"),
+        (["mario-tiny", "dapo.lr=.nan"], "dapo.lr is nan"),
+        (["mario-tiny", "dapo.steps=yes"], "does not take true or false"),
+        (["mario-tiny", "dapo.lr"], "dotted.key=value"),
+        (["mario-tiny", "seed=[1"], "cannot read"),
+        (["mario-tiny", "model={}"], "model.base is required"),
+        (["mario-tiny", "model.base=/absent"], "/absent, which is not a folder"),
+        (["mario-tiny", "model.warm_start=/absent"], "/absent is not an adapter"),
+        (["mario-tiny", "model.lora.targets=[router]"], "'router'"),
+        (["mario-tiny", "trainer.tp=2"], "one rank"),
+        (["mario-tiny", "env=null"], "need an environment"),
+        (["mario-tiny", "sft.steps=0", "dapo=null"], "nothing to train"),
+        (["mario-tiny", "sft.data=absent.jsonl"], "absent.jsonl"),
+    ],
+)
+def test_bad_input_gets_status_2_and_a_message_and_writes_nothing(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(app, ["train", *arguments], catch_exceptions=False)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_job_needs_an_absolute_run_dir(monkeypatch):
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    with pytest.raises(nibble.InputError, match="give an absolute path"):
+        nibble.train("mario-tiny")
+
+
+def modules_loaded_by(*arguments):
+    result = subprocess.run([sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True)
+    return result.returncode, {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["train", "mario-tiny", "oops=1"], 2)])
+def test_help_and_recipe_errors_load_neither_torch_nor_ray(arguments, status):
+    found, modules = modules_loaded_by("-m", "nibble", *arguments)
+    assert found == status and "typer" in modules
+    assert not modules & {"torch", "ray"}
+
+
+def test_the_docs_name_every_key():
+    docs = (Path(__file__).parents[1] / "docs" / "usage.md").read_text()
+    recipe = load_recipe("mario-tiny").model_dump()
+    recipe["env"]["args"] = None
+
+    def keys(section, prefix=""):
+        for name, value in section.items():
+            yield from keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [prefix + name]
+
+    shared = StageSettings.model_fields
+    assert [key for key in keys(recipe) if f"`{key}`" not in docs and key.partition(".")[2] not in shared] == []
+    assert [key for key in shared if f"`{key}`" not in docs] == []

@@ -1,0 +1,95 @@
+"""Interrupted and extended runs, against one that was left alone."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.commands import SHORT, Command, read_metrics
+from tests.toy_envs import env_id
+
+pytestmark = pytest.mark.slow
+
+
+def train(run_dir, *overrides):
+    keys = [*SHORT, "sft.steps=150", "dapo.steps=8", "checkpoint.every=3", *overrides]
+    return Command("train", "mario-tiny", f"run_dir={run_dir}", *keys)
+
+
+def outcome(run_dir, ignoring=("perf/",)):
+    rows = [
+        {name: value for name, value in row.items() if not name.startswith(ignoring)} for row in read_metrics(run_dir)
+    ]
+    return rows, (run_dir / "adapter" / "adapter.safetensors").read_bytes()
+
+
+def has_recorded(run_dir, stage, step):
+    return lambda: any((row["stage"], row["step"]) == (stage, step) for row in read_metrics(run_dir))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("unbroken")
+    train(run_dir).finish()
+    return run_dir
+
+
+def test_an_interrupted_run_goes_on_from_its_checkpoint_and_ends_the_same(unbroken, tmp_path):
+    for stage, step, number in [("sft", 10, signal.SIGTERM), ("dapo", 4, signal.SIGINT)]:
+        command = train(tmp_path)
+        assert command.wait_until(has_recorded(tmp_path, stage, step)), command.stderr
+        if number == signal.SIGINT:
+            os.killpg(command.process.pid, number)  # Ctrl-C reaches the whole group.
+        else:
+            command.process.terminate()
+        command.finish(status=1)
+        assert "interrupted" in command.stderr and "Traceback" not in command.stderr
+    last = train(tmp_path).finish()
+    assert f"going on from {tmp_path}/checkpoints/dapo-" in last.stderr
+    assert "sft step" not in last.stderr and "dapo step 3/" not in last.stderr
+    assert outcome(tmp_path) == outcome(unbroken)
+
+
+def test_raising_the_steps_extends_a_finished_run(unbroken, tmp_path):
+    train(tmp_path, "dapo.steps=0").finish()
+    target = "dapo.target={metric: rollout/raw_reward, value: 0, steps: 2}"
+    assert "reached dapo.target" in train(tmp_path, target).finish().stderr
+    last = read_metrics(tmp_path)[-1]
+    assert (last["stage"], last["step"], "eval/reward" in last) == ("dapo", 2, True)
+    assert "dapo.target was" in train(tmp_path, "dapo.target=null").finish().stderr
+    assert outcome(tmp_path, ("perf/", "eval/")) == outcome(unbroken, ("perf/", "eval/"))
+
+
+def test_dapo_from_a_warm_start_on_two_replicas_plays_the_same_first_step(unbroken, tmp_path):
+    train(tmp_path / "sft", "dapo.steps=0", "eval.episodes=0").finish()
+    keys = [f"model.warm_start={tmp_path}/sft/adapter", "sft=null", "dapo.steps=1", "dapo.lr=0", "rollout.replicas=2"]
+    train(tmp_path / "dapo", *keys).finish()
+    assert outcome(tmp_path / "dapo")[1] == outcome(tmp_path / "sft")[1]
+    first, expected = ((run / "episodes" / "dapo-000001.jsonl").read_text() for run in (tmp_path / "dapo", unbroken))
+    assert first == expected
+    assert read_metrics(tmp_path / "dapo")[0]["env/distance"] == read_metrics(unbroken)[150]["env/distance"]
+
+
+def test_sft_on_rows_of_ids_needs_no_tokenizer_and_no_environment(oracle, tmp_path):
+    rows = [{"input_ids": [first, 7, first + 1], "labels": [-100, -100, first + 1]} for first in range(8)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    recipe = {
+        "run_dir": "run",
+        "model": {"base": str(oracle.base)},
+        "sft": {"data": "rows.jsonl", "steps": 30, "lr": 3e-3},
+    }
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    Command("train", "recipe.yaml", cwd=tmp_path).finish()
+    losses = [row["train/loss"] for row in read_metrics(tmp_path / "run")]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_a_users_environment_with_history_learns_through_the_library(tmp_path):
+    keys = [f"run_dir={tmp_path}", f"env.id={env_id('Echo')}", "sft=null", "rollout={max_tokens: 2, history: all}"]
+    keys += ["dapo={steps: 12, lr: 3e-3}", "wandb.mode=disabled"]
+    script = "import nibble, sys; nibble.train('mario-tiny', *sys.argv[1:]); assert 'torch' not in sys.modules"
+    Command("-c", script, *keys, program=[sys.executable]).finish()
+    rewards = [row["rollout/raw_reward"] for row in read_metrics(tmp_path)]
+    assert rewards[-1] > 1.5 * rewards[0]

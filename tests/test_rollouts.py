@@ -1,0 +1,127 @@
+"""Episodes and groups, on the real engine."""
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from policy.errors import InputError
+from policy.locate import locate_base
+from policy.settings import TARGETS
+from rl.advantages import with_advantages
+from rollout.engine import Reply
+from rollout.episodes import Episode, EpisodeSeeds, Turn
+from rollout.groups import collect_groups, group_seeds
+from rollout.settings import EnvSettings, GroupSettings, RolloutSettings
+from rollout.worker import RolloutWorker
+from tests.builders import make_trainer, model_settings
+from tests.toy_envs import env_id
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    trainer = make_trainer(model_settings())
+    trainer.load_canary(TARGETS)
+    return trainer
+
+
+def make_worker(trainer, env=None, **keys):
+    worker = RolloutWorker(model_settings(), env or EnvSettings(id=env_id("Echo")), RolloutSettings(**keys))
+    worker.receive(trainer.describe_adapter("v1"), trainer.adapter_shards())
+    return worker
+
+
+@pytest.mark.parametrize(("history", "shown", "samples"), [(0, [0, 0, 0], 3), (1, [0, 1, 1], 2), ("all", [0, 1, 2], 1)])
+def test_the_trainer_gets_the_ids_that_the_engine_saw_and_sampled(trainer, history, shown, samples):
+    tokenizer = AutoTokenizer.from_pretrained(locate_base("tiny-glm"))
+    episodes = make_worker(trainer, history=history, max_tokens=4).play(group_seeds(4, "test"), "v1")
+    # Some replies are broken UTF-8, so tokenizing their text again would give other ids.
+    assert any(tuple(tokenizer.encode(t.action)) != t.reply.ids for episode in episodes for t in episode.turns)
+    for episode in episodes:
+        for number, turn in enumerate(episode.turns):
+            past = episode.turns[number - shown[number] : number]
+            expected = [token for old in past for token in (*tokenizer.encode(old.observation), *old.reply.ids)]
+            assert list(turn.prompt) == expected + tokenizer.encode(turn.observation)
+        made = episode.samples()
+        assert len(made) == samples
+        assert [s.ids[at] for s in made for at in s.targets] == [token for t in episode.turns for token in t.reply.ids]
+        sampled = torch.tensor([logprob for sample in made for logprob in sample.engine_logprobs])
+        torch.testing.assert_close(trainer.logprobs(made), sampled, atol=1e-4, rtol=0)
+
+
+def test_a_group_shares_its_start_and_the_same_seed_gives_the_same_step(trainer):
+    worker, settings = make_worker(trainer, max_tokens=2), GroupSettings(groups=3, group_size=4)
+
+    def collect(seed, step):
+        return collect_groups(lambda seeds: worker.play(seeds, "v1"), settings, seed, step)
+
+    first = collect(0, 1)
+    assert first != collect(0, 2) != collect(1, 2)
+    assert first == collect(0, 1)
+    assert len({group.episodes[0].seeds.env for group in first.kept}) == 3
+    for group in first.kept:
+        assert len({tuple(turn.observation for turn in episode.turns) for episode in group.episodes}) == 1
+        assert len({episode.turns[0].reply.ids for episode in group.episodes}) > 1
+    assert first.kept[0].episodes[0].info == {"turns": 3, "is_success": 1}
+
+
+def scripted(*rounds):
+    """Plays one-turn episodes with the given rewards, a list for each round."""
+    rounds = iter(rounds)
+
+    def play(seeds):
+        turns = [Turn("", (1,), Reply((2, 3), (-1.0, -2.0), False), "", reward) for reward in next(rounds)]
+        return [Episode(own, (turn,), {"x": 2 * turn.reward}) for own, turn in zip(seeds, turns, strict=True)]
+
+    return play
+
+
+def test_constant_groups_are_replaced_and_still_counted_in_the_metrics():
+    collected = collect_groups(scripted([5, 5, 0, 2], [1, 1], [4, 6]), GroupSettings(groups=2, group_size=2), 0, 1)
+    assert [group.rewards for group in collected.kept] == [[0, 2], [4, 6]]
+    assert len({episode.seeds.sampling for group in collected.drawn for episode in group.episodes}) == 8
+    assert collected.metrics() == {
+        "rollout/raw_reward": 3.0,
+        "rollout/log_probs": -1.5,
+        "rollout/response_len/mean": 2.0,
+        "rollout/truncated_ratio": 0.0,
+        "rollout/constant_groups": 0.5,
+        "rollout/kept_groups": 2,
+        "env/x": 6.0,
+    }
+    expected = [-(0.5**0.5), 0.5**0.5] * 2
+    assert [sample.advantage for sample in with_advantages(collected.kept)] == pytest.approx(expected, rel=1e-5)
+
+
+def test_drawing_ends_after_max_rounds_and_can_be_turned_off():
+    settings = GroupSettings(groups=2, group_size=2, max_rounds=2)
+    assert len(collect_groups(scripted([5, 5, 0, 2], [1, 1]), settings, 0, 1).kept) == 1
+    settings = GroupSettings(groups=2, group_size=2, dynamic_sampling=False)
+    assert len(collect_groups(scripted([5, 5, 0, 2]), settings, 0, 1).kept) == 2
+
+
+@pytest.mark.parametrize(("max_tokens", "ending"), [(1, ""), (5, "<eos>")])
+def test_a_teachers_reply_is_what_the_engine_could_have_sampled(trainer, max_tokens, ending):
+    tokenizer = AutoTokenizer.from_pretrained(locate_base("tiny-glm"))
+    (episode,) = make_worker(trainer, max_tokens=max_tokens).demonstrate([EpisodeSeeds(3, 0)])
+    for turn in episode.turns:
+        assert tokenizer.decode(turn.reply.ids) == turn.observation.split()[1] + ending
+
+
+def test_a_reward_that_is_not_finite_stops_the_run(trainer):
+    worker = make_worker(trainer, EnvSettings(id=env_id("Echo"), args={"reward": "nan"}), max_tokens=1)
+    with pytest.raises(InputError, match="is nan"):
+        worker.play([EpisodeSeeds(0, 0)], "v1")
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (EnvSettings(id="nibble/Luigi-v0"), "Luigi"),
+        (EnvSettings(id=env_id("Absent")), "no subclass of gymnasium.Env named Absent"),
+        (EnvSettings(id="absent.py:Env"), "absent.py, which is not a file"),
+        (EnvSettings(id=env_id("Echo"), args={"colour": 1}), "colour"),
+    ],
+)
+def test_a_wrong_environment_is_refused(trainer, env, message):
+    with pytest.raises(InputError, match=message):
+        make_worker(trainer, env)

@@ -1,0 +1,104 @@
+import json
+
+import pytest
+
+from policy.errors import InputError
+from rl.recipe import load_recipe
+from rl.run_folder import RunFolder
+from rl.steps import steps_left
+
+
+def recipe_for(tmp_path, *overrides):
+    basics = [f"run_dir={tmp_path / 'run'}", "sft.steps=2", "dapo.steps=9", "checkpoint.keep=2"]
+    return load_recipe("mario-tiny", [*basics, "dapo.target={metric: x, value: 0.5, steps: 2}", *overrides])
+
+
+def take_step(folder, stage, step, save=True, x=0):
+    def fill(draft):
+        (draft / "adapter").mkdir()
+        (draft / "adapter" / "which").write_text(f"{stage} {step}")
+
+    folder.append({"stage": stage, "step": step, "x": x})
+    if save:
+        folder.save_checkpoint(stage, step, fill)
+
+
+@pytest.fixture
+def interrupted(tmp_path):
+    """A run killed in DAPO's third step, while it wrote a line. Its last checkpoint is of the first."""
+    folder = RunFolder(recipe_for(tmp_path))
+    with folder.opened():
+        for stage, step in [("sft", 1), ("sft", 2), ("dapo", 1)]:
+            take_step(folder, stage, step)
+        take_step(folder, "dapo", 2, save=False)
+    with (folder.path / "metrics.jsonl").open("a") as file:
+        file.write('{"stage": "dapo", "st')
+    return folder
+
+
+def test_a_resume_goes_back_to_the_last_checkpoint(tmp_path, interrupted):
+    recipe = recipe_for(tmp_path)
+    folder = RunFolder(recipe)
+    with folder.opened():
+        assert (steps_left(recipe, folder, "sft"), steps_left(recipe, folder, "dapo")) == (range(0), range(2, 10))
+    lines = map(json.loads, (folder.path / "metrics.jsonl").read_text().splitlines())
+    assert [(row["stage"], row["step"]) for row in lines] == [("sft", 1), ("sft", 2), ("dapo", 1)]
+    assert sorted(path.name for path in (folder.path / "checkpoints").iterdir()) == ["dapo-000001", "sft-000002"]
+    assert (folder.path / "adapter" / "which").read_text() == "dapo 1"
+    assert folder.run_id == interrupted.run_id
+
+
+def test_a_save_that_fails_leaves_the_older_checkpoints(tmp_path, interrupted):
+    def fill_the_disk(draft):
+        (draft / "half").write_text("")
+        raise OSError("No space left on device")
+
+    with pytest.raises(OSError):
+        interrupted.save_checkpoint("dapo", 2, fill_the_disk)
+    folder = RunFolder(recipe_for(tmp_path))
+    assert (folder.checkpoint.stage, folder.checkpoint.step) == ("dapo", 1)
+    with folder.opened():
+        take_step(folder, "dapo", 2)
+    assert not (folder.checkpoint.folder / "half").exists()
+
+
+def test_the_target_needs_its_mean_over_enough_dapo_steps(tmp_path):
+    recipe = recipe_for(tmp_path)
+    folder, left = RunFolder(recipe), []
+    with folder.opened():
+        for stage, step, x in [("sft", 2, 9), ("dapo", 1, 0.9), ("dapo", 2, 0), ("dapo", 3, 1)]:
+            take_step(folder, stage, step, x=x)
+            left.append(len(steps_left(recipe, folder, "dapo")))
+    assert left == [9, 8, 7, 0]
+
+
+@pytest.mark.parametrize("override", ["model.lora.rank=4", "model.lora.alpha=1", "model.layers=1", "model.base"])
+def test_a_resume_with_another_model_is_refused(tmp_path, interrupted, oracle, override):
+    override += f"={oracle.base}" * (override == "model.base")
+    with pytest.raises(InputError, match=f"trained with {override.partition('=')[0]}"):
+        RunFolder(recipe_for(tmp_path, override))
+
+
+def test_more_sft_after_dapo_has_begun_is_refused(tmp_path, interrupted):
+    recipe = recipe_for(tmp_path, "sft.steps=5")
+    folder = RunFolder(recipe)
+    with folder.opened(), pytest.raises(InputError, match=r"set sft\.steps=2"):
+        steps_left(recipe, folder, "sft")
+
+
+def test_a_second_process_is_refused(tmp_path, interrupted):
+    with (
+        interrupted.opened(),
+        pytest.raises(InputError, match="another process"),
+        RunFolder(recipe_for(tmp_path)).opened(),
+    ):
+        pass
+
+
+def test_nothing_of_the_users_is_overwritten(tmp_path, interrupted):
+    (interrupted.path / "checkpoints").rename(tmp_path / "moved")
+    with pytest.raises(InputError, match="an adapter but no checkpoint"), RunFolder(recipe_for(tmp_path)).opened():
+        pass
+    (interrupted.path / "run.json").unlink()
+    with pytest.raises(InputError, match="is not a nibble run"):
+        RunFolder(recipe_for(tmp_path))

@@ -1,0 +1,67 @@
+"""The checked sync, between a real trainer and a real engine into which faults are put."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from policy.errors import CheckFailed
+from policy.settings import TARGETS
+from rollout import embedded
+from rollout.episodes import EpisodeSeeds
+from rollout.settings import EnvSettings, RolloutSettings
+from rollout.worker import RolloutWorker
+from tests.builders import make_trainer, model_settings, whole
+from tests.toy_envs import env_id
+
+
+def make_pair(**keys):
+    settings = model_settings(**keys)
+    trainer = make_trainer(settings)
+    worker = RolloutWorker(settings, EnvSettings(id=env_id("Echo")), RolloutSettings(max_tokens=2))
+    return trainer, worker, lambda name: worker.receive(trainer.describe_adapter(name), trainer.adapter_shards())
+
+
+@pytest.mark.parametrize("dtype", ["auto", "bf16"])
+def test_an_honest_engine_proves_every_canary_and_passes_a_cold_start(dtype):
+    trainer, _, sync = make_pair(dtype=dtype)
+    assert not sync("cold").is_conclusive
+    for target in TARGETS:
+        trainer.load_canary((target,))
+        assert sync(target).is_conclusive, target
+
+
+def test_a_load_that_is_not_done_is_caught_however_small_the_step(monkeypatch):
+    trainer, worker, sync = make_pair()
+    sync("v1")
+    trainer.sft_step([whole((1, 2, 3))], lr=1e-12)
+    monkeypatch.setattr(worker.engine.adapter, "load_shards", lambda *args: None)
+    with pytest.raises(CheckFailed, match="checksum"):
+        sync("v2")
+    for name in ("v1", "v2"):
+        with pytest.raises(CheckFailed, match="has not proved"):
+            worker.play([EpisodeSeeds(0, 0)], name)
+
+
+@pytest.mark.parametrize(
+    ("target", "dropped"),
+    [("experts", ".experts."), ("experts", ".experts.up"), ("attention", "1.self_attn.kv_b"), ("mlp", "0.mlp.down")],
+)
+def test_an_engine_that_holds_a_factor_and_does_not_apply_it_is_caught(monkeypatch, target, dropped):
+    def attach_some(attach, model, adapter):
+        attach(
+            model, SimpleNamespace(loras={name: lora for name, lora in adapter.loras.items() if dropped not in name})
+        )
+
+    monkeypatch.setattr(embedded, "attach_adapter", partial(attach_some, embedded.attach_adapter))
+    trainer, _, sync = make_pair()
+    trainer.load_canary((target,))
+    with pytest.raises(CheckFailed, match="does not apply adapter canary"):
+        sync("canary")
+
+
+def test_an_engine_with_another_base_is_caught():
+    _, worker, sync = make_pair()
+    worker.engine.model.lm_head.weight.mul_(1.05)
+    with pytest.raises(CheckFailed, match="with no adapter"):
+        sync("v1")

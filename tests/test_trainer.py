@@ -1,0 +1,165 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from policy.adapter_files import read_adapter
+from policy.errors import CheckFailed, InputError
+from policy.messages import Sample
+from policy.settings import TARGETS
+from tests.builders import factors_of, gradients_of, make_trainer, model_settings, same_bits, whole
+from tests.oracle import random_ids
+from trainer.attention import LatentAttention
+from trainer.batching import pack_samples
+from trainer.optimizer import Optimizer
+from trainer.settings import DapoUpdateSettings, StageSettings
+
+SAMPLES = [whole(random_ids(length, seed)) for seed, length in enumerate([41, 30, 12, 25, 17, 38])]
+PLAYED = [Sample(s.ids, s.targets, (-4.0,) * len(s.targets), (-1.0) ** i) for i, s in enumerate(SAMPLES)]
+
+
+@pytest.fixture
+def trainer(oracle):
+    """Warm-started, with a bf16 adapter and fp32 masters."""
+    return make_trainer(model_settings(oracle.base, oracle.adapter))
+
+
+def test_one_micro_batch_and_four_give_the_same_gradient(trainer):
+    assert [len(pack_samples(SAMPLES, budget)) for budget in (1000, 42)] == [1, 4]
+    losses, gradients = [], []
+    for budget in (1000, 42):
+        losses.append(trainer.accumulate_gradient(SAMPLES, token_budget=budget))
+        gradients.append(gradients_of(trainer))
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
+    for name, gradient in gradients[0].items():
+        assert (gradient - gradients[1][name]).norm() < 1e-5 * gradient.norm(), name
+
+
+@pytest.mark.parametrize("dtype", ["auto", "fp32"])
+def test_a_step_leaves_nothing_in_the_next_gradient(oracle, dtype):
+    trainer = make_trainer(model_settings(oracle.base, oracle.adapter, dtype=dtype))
+    assert trainer.sft_step(SAMPLES, lr=0.0) == trainer.sft_step(SAMPLES, lr=0.0)
+
+
+def survives_a_step_at_rate_zero(oracle):
+    trainer = make_trainer(model_settings(oracle.base, oracle.adapter))
+    assert trainer.sft_step(SAMPLES, lr=0.0).grad_norm > 0
+    stored = {name: tensor.bfloat16() for name, tensor in read_adapter(oracle.adapter).items()}
+    assert {factor.dtype for factor in factors_of(trainer).values()} == {torch.bfloat16}
+    return same_bits(factors_of(trainer), stored)
+
+
+def test_a_warm_start_survives_a_step_at_rate_zero(oracle):
+    assert survives_a_step_at_rate_zero(oracle)
+
+
+def test_and_would_not_without_the_master_resync(oracle, monkeypatch):
+    monkeypatch.setattr(Optimizer, "resync_masters", lambda self: None)
+    assert not survives_a_step_at_rate_zero(oracle)
+
+
+def test_no_sft_optimizer_state_reaches_dapo(trainer, oracle, tmp_path):
+    for _ in range(3):
+        trainer.sft_step(SAMPLES, lr=1e-3)
+    trainer.save(tmp_path)
+    newcomer = make_trainer(model_settings(oracle.base, tmp_path / "adapter"))  # It has only the bf16 adapter.
+    dapo = DapoUpdateSettings(lr=1e-3, minibatches=2)
+    for each in (trainer, newcomer):
+        each.start_stage(dapo)
+        each.dapo_step(PLAYED, dapo, 1.0, step=1)
+    assert same_bits(trainer.optimizer.state(), newcomer.optimizer.state())
+    assert {value.item() for name, value in trainer.optimizer.state().items() if name.endswith(".step")} == {2}
+
+
+def test_updates_are_adamw_on_clipped_gradients_and_fp32_masters(trainer):
+    settings = StageSettings(beta1=0.8, beta2=0.9, weight_decay=0.1, max_grad_norm=0.05)
+    trainer.start_stage(settings)
+    names = {factor: name for name, factor in trainer.adapter.parameters().items()}
+    masters = {name: factor.detach().float() for factor, name in names.items()}
+    adamw = torch.optim.AdamW(masters.values(), betas=(0.8, 0.9), weight_decay=0.1)
+    for sample, lr in zip(SAMPLES, (1e-3, 1e-5, 2e-3), strict=False):
+        trainer.accumulate_gradient([sample])
+        for factor, name in names.items():
+            masters[name].grad = factor.main_grad.clone()
+        norm = torch.nn.utils.clip_grad_norm_(masters.values(), 0.05)
+        adamw.param_groups[0]["lr"] = lr
+        adamw.step()
+        assert trainer.sft_step([sample], lr).grad_norm == pytest.approx(norm.item(), rel=1e-5)
+        assert norm > 0.05
+    state = trainer.optimizer.state()
+    for factor, name in names.items():
+        torch.testing.assert_close(state[f"{name}.master"], masters[name], atol=1e-7, rtol=1e-5)
+        assert factor.equal(state[f"{name}.master"].bfloat16())
+
+
+@pytest.mark.parametrize("dtype", ["auto", "fp32"])
+def test_a_restored_trainer_goes_on_bit_for_bit(oracle, tmp_path, dtype):
+    settings = model_settings(oracle.base, dtype=dtype)
+    first, second = make_trainer(settings), make_trainer(settings)
+    for _ in range(2):
+        first.sft_step(SAMPLES, lr=1e-3)
+    first.save(tmp_path)
+    second.restore(tmp_path, StageSettings())
+    assert first.sft_step(SAMPLES, lr=1e-3) == second.sft_step(SAMPLES, lr=1e-3)
+    assert same_bits(first.optimizer.state(), second.optimizer.state())
+
+
+def test_a_step_with_no_groups_skips_the_optimizer(trainer):
+    settings = DapoUpdateSettings(lr=1e-2)
+    trainer.dapo_step(PLAYED, settings, 1.0, step=1)
+    before = trainer.optimizer.state()
+    trainer.dapo_step([], settings, 1.0, step=2)
+    assert same_bits(before, trainer.optimizer.state())
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_adapter(trainer):
+    before = factors_of(trainer)
+    poisoned = Sample((1, 2), (1,), (-1.0,), advantage=float("nan"))
+    with pytest.raises(CheckFailed, match="not finite"):
+        trainer.dapo_step([poisoned], DapoUpdateSettings(), 1.0, step=1)
+    assert same_bits(before, factors_of(trainer))
+
+
+def test_every_factor_gets_a_gradient():
+    trainer = make_trainer(model_settings())
+    trainer.load_canary(TARGETS)
+    trainer.check_gradients()
+    # Two layers of five attention projections; a dense, a shared and a routed MLP of three; an A and a B for each.
+    assert sum(bool(gradient.any()) for gradient in gradients_of(trainer).values()) == 2 * (2 * 5 + 3 * 3)
+
+
+def test_a_factor_that_megatron_would_skip_is_caught(trainer, monkeypatch):
+    monkeypatch.delattr(LatentAttention, "_get_kv_up_weights")
+    with pytest.raises(CheckFailed, match=r"kv_b_proj.* gets no gradient"):
+        trainer.check_gradients()
+
+
+def test_a_target_that_matches_nothing_is_an_error():
+    with pytest.raises(InputError, match="target shared_experts matches no module"):
+        make_trainer(model_settings(layers=1, lora={"targets": ["attention", "shared_experts"]}))
+
+
+def test_equal_prompts_pass_once_and_only_targets_get_logits(trainer):
+    prompt = random_ids(10, seed=0)
+    samples = [Sample((*prompt, action), (10,)) for action in (3, 4, 3)] + [Sample(random_ids(30, 1), (5, 20))]
+    sizes = []
+    for module in (trainer.model.decoder.final_layernorm, trainer.model.output_layer):
+        module.register_forward_hook(lambda _, inputs, output: sizes.append(len(inputs[0])))
+    together = trainer.logprobs(samples)
+    assert sizes == [10 + 20, 1 + 2]
+    torch.testing.assert_close(together, torch.cat([trainer.logprobs([sample]) for sample in samples]))
+
+
+def test_cost_follows_each_sample_and_not_the_pack(trainer):
+    def operations(samples):
+        with FlopCounterMode(display=False) as counter:
+            trainer.logprobs(samples)
+        return counter.get_flop_counts()["Global"][torch.ops.aten.bmm]
+
+    long, short = [whole(random_ids(200, 0))], [whole(random_ids(20, seed)) for seed in range(1, 41)]
+    assert operations(short) == 40 * operations(short[:1])
+    assert operations(long + short) == operations(long) + operations(short)
+
+
+def test_a_sample_over_the_budget_is_refused_and_not_cut():
+    with pytest.raises(InputError, match=r"needs 40 tokens .* trainer\.token_budget is 39"):
+        pack_samples(SAMPLES, 39)

@@ -1,0 +1,36 @@
+"""Small environments, loaded by path as a user's would be."""
+
+import gymnasium
+
+
+def env_id(name):
+    return f"{__file__}:{name}"
+
+
+class Echo(gymnasium.Env):
+    """Asks for a word in each of three turns, and pays for the length of the reply."""
+
+    def __init__(self, reward=None):
+        self.fixed_reward = reward
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.turn = 0
+        return self.ask(), {}
+
+    def ask(self):
+        self.word = ["run", "jump", "left"][self.np_random.integers(3)]
+        return f"{self.turn} {self.word} >"
+
+    def teacher(self):
+        return self.word
+
+    def step(self, action):
+        self.turn += 1
+        reward = len(action) if self.fixed_reward is None else float(self.fixed_reward)
+        return self.ask(), reward, self.turn == 3, False, {"turns": self.turn, "is_success": True, "note": "text"}
+
+
+class Broken(Echo):
+    def step(self, action):
+        raise RuntimeError("the environment broke")
