@@ -7,13 +7,14 @@ model:
 env:
   id: nibble/Mario-v0
 sft:
-  steps: 150
+  teacher_episodes: 80
+  steps: 300
   batch_size: 64
   lr: 5.0e-3
   schedule: cosine
   warmup_steps: 10
 dapo:
-  steps: 100
+  steps: 80
   lr: 5.0e-4
   groups: 4
   group_size: 16

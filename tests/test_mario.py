@@ -1,4 +1,5 @@
 import math
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
@@ -11,7 +12,7 @@ import nibble  # noqa: F401
 from envs.mario.env import ACTIONS
 from policy.locate import locate_base
 
-WINNING_SEED = 2  # With teacher_noise=0.05.
+WINNING_SEED = 9
 
 
 def make(**args):
@@ -43,9 +44,9 @@ def test_passes_gymnasiums_checker():
     check_env(make().unwrapped)
 
 
-@pytest.mark.parametrize(("seed", "ending"), [(WINNING_SEED, "flag_get"), (8, "death"), (11, "death")])
+@pytest.mark.parametrize(("seed", "ending"), [(WINNING_SEED, "flag_get"), (6, "death"), (1, "death")])
 def test_an_episodes_buttons_give_the_same_positions_in_the_unmodified_game(seed, ending):
-    steps = teacher_episode(make(teacher_noise=0.05), seed)
+    steps = teacher_episode(make(), seed)
     real = assert_replays_in_the_unmodified_game([info for *_, info in steps])
     assert real[ending] and steps[-1][2]
     assert math.fsum(step[1] for step in steps) == pytest.approx(
@@ -53,8 +54,21 @@ def test_an_episodes_buttons_give_the_same_positions_in_the_unmodified_game(seed
     )
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_so_do_those_of_random_actions(seed):
+    env, actions = make(), random.Random(seed).choices(list(ACTIONS), weights=[3, 4, 1, 1, 1], k=60)
+    env.reset()
+    infos = []
+    for action in actions:
+        _, _, terminated, truncated, info = env.step(action)
+        infos.append(info)
+        if terminated or truncated:
+            break
+    assert assert_replays_in_the_unmodified_game(infos)["x_pos_max"] > 200
+
+
 def test_the_cache_is_bounded_and_never_changes_an_outcome():
-    seeds = [0, 1, 3, 6, 1, 17]
+    seeds = [1, 2, 3, 1]
     expected = [teacher_episode(make(snapshots=5000), seed) for seed in seeds]
     small = [make(snapshots=6) for _ in seeds]
     with ThreadPoolExecutor(3) as pool:
@@ -92,7 +106,7 @@ def test_an_episode_ends_after_twelve_turns_without_progress():
 def test_the_words_describe_world_1_1():
     """From the level's map: the first pipe is 2 tiles high at column 28, and the first pit starts at column 69."""
     seen = set()
-    for text, *_, info in teacher_episode(make(teacher_noise=0.05), WINNING_SEED):
+    for text, *_, info in teacher_episode(make(), WINNING_SEED):
         column, words = (info["position"][0] + 8) // 16, text.split()
         if 22 <= column < 28 and "y:0" in words:
             assert {f"wall:{28 - column}", "high:2"} <= set(words)
@@ -105,8 +119,8 @@ def test_the_words_describe_world_1_1():
 
 def test_tiny_glm_has_a_token_for_each_word():
     tokenizer = AutoTokenizer.from_pretrained(locate_base("tiny-glm"))
-    env = make(teacher_noise=0.05)
-    texts = {step[0] for seed in (WINNING_SEED, 8, 11) for step in teacher_episode(env, seed)}
+    env = make()
+    texts = {step[0] for seed in (WINNING_SEED, 6, 1) for step in teacher_episode(env, seed)}
     assert all(len(tokenizer.encode(text)) == 10 and text in env.observation_space for text in texts)
     assert all(len(tokenizer.encode(action)) == 1 for action in ACTIONS)
 
@@ -121,7 +135,7 @@ def test_pictures_are_the_unmodified_games():
     assert (env.render() == screen).all() and screen.std() > 10
 
 
-@pytest.mark.parametrize("args", [{"level": "9-1"}, {"snapshots": 0}, {"teacher_noise": 2}])
+@pytest.mark.parametrize("args", [{"level": "9-1"}, {"snapshots": 0}])
 def test_a_wrong_argument_is_named(args):
     with pytest.raises(ValueError, match=next(iter(args))):
         make(**args)

@@ -27,19 +27,14 @@ class MarioEnv(gymnasium.Env[str, str]):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012  One frame a turn: double speed.
 
-    def __init__(
-        self, level: str = "1-1", snapshots: int = 4000, teacher_noise: float = 0.1, render_mode: str | None = None
-    ) -> None:
+    def __init__(self, level: str = "1-1", snapshots: int = 4000, render_mode: str | None = None) -> None:
         if not (match := re.fullmatch(r"([1-8])-([1-4])", str(level))):
             raise ValueError(f"level is {level!r}: give a world and a stage, from 1-1 to 8-4")
         if not isinstance(snapshots, int) or snapshots < 1:
             raise ValueError(f"snapshots is {snapshots!r}: give a whole number above 0")
-        if not 0 <= teacher_noise <= 1:
-            raise ValueError(f"teacher_noise is {teacher_noise!r}: give a probability")
         self.observation_space = Text(128, charset=string.ascii_lowercase + string.digits + " :->")
         self.action_space = Text(256, min_length=0, charset=string.printable)
         self.render_mode = render_mode
-        self._teacher_noise = teacher_noise
         target = int(match[1]), int(match[2])
         self._level = _shared_level(target, snapshots)
         # Play happens with the screen off. For pictures, a second console repeats the same buttons.
@@ -77,10 +72,8 @@ class MarioEnv(gymnasium.Env[str, str]):
         return self._now.text, reward, terminated, truncated, self._info()
 
     def teacher(self) -> str:
-        """What the scripted player would do now. With probability `teacher_noise`, any action."""
-        if self.np_random.random() < self._teacher_noise:
-            return list(ACTIONS)[self.np_random.integers(len(ACTIONS))]
-        return scripted_action(self._now.view)
+        """What the scripted player would do now."""
+        return scripted_action(self._now.view, self.np_random)
 
     def render(self) -> Any:
         return np.array(self._display.screen) if self._display else None
