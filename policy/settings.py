@@ -47,6 +47,6 @@ class ModelSettings(Section):
     """The format of the routed experts. `auto` is as stored."""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is a bf16 adapter with fp32 activations; the others set both."""
-    warm_start: str | None = None
+    warm_start: str | None = Field(default=None, min_length=1)
     """An adapter folder to start from, nibble's or PEFT's. It supplies the `lora` keys left out."""
     lora: LoraSettings = LoraSettings()

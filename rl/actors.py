@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import logging
+import platform
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,7 +26,10 @@ log = logging.getLogger("nibble")
 class Host:
     """The actor. It builds an object from its dotted name, so that the driver need not import torch."""
 
-    def build(self, dotted_name: str, *args: Any) -> None:
+    def build(self, stored: Path, dotted_name: str, *args: Any) -> None:
+        """`stored` is something in `run_dir`, which this node must be able to see."""
+        if not stored.exists():
+            raise InputError(f"{platform.node()} cannot see {stored}: put run_dir on storage that every node mounts")
         sys.stdout = sys.stderr  # Ray forwards both, and the driver's stdout is for results.
         prepare_model_process()
         importlib.import_module("envs")  # Registers them.
@@ -65,9 +69,11 @@ def wait_for(references: Any) -> Any:
 class RemoteTrainer:
     """Has the methods of `trainer.trainer.Trainer`, each of which waits for its result."""
 
-    def __init__(self, stack: ExitStack, model: ModelSettings, settings: TrainerSettings, seed: int) -> None:
+    def __init__(
+        self, stack: ExitStack, stored: Path, model: ModelSettings, settings: TrainerSettings, seed: int
+    ) -> None:
         self.actor = stack.enter_context(_host())
-        self.starting = [self.actor.build.remote("trainer.trainer.Trainer", model, settings, seed)]
+        self.starting = [self.actor.build.remote(stored, "trainer.trainer.Trainer", model, settings, seed)]
 
     def __getattr__(self, method: str) -> Any:
         return lambda *args: wait_for(self.actor.call.remote(method, *args))
@@ -76,10 +82,12 @@ class RemoteTrainer:
 class Rollouts:
     """The replicas, which all play with one adapter version."""
 
-    def __init__(self, stack: ExitStack, model: ModelSettings, env: EnvSettings, settings: RolloutSettings) -> None:
+    def __init__(
+        self, stack: ExitStack, stored: Path, model: ModelSettings, env: EnvSettings, settings: RolloutSettings
+    ) -> None:
         self._actors = [stack.enter_context(_host()) for _ in range(settings.replicas)]
         self.starting = [
-            actor.build.remote("rollout.worker.RolloutWorker", model, env, settings) for actor in self._actors
+            actor.build.remote(stored, "rollout.worker.RolloutWorker", model, env, settings) for actor in self._actors
         ]
         self._version: str | None = None
 

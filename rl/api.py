@@ -11,6 +11,7 @@ from policy.adapter_files import read_settings, with_warm_start_settings
 from policy.errors import InputError
 from policy.files import read_json
 from policy.locate import locate_base
+from rl.checkpoints import model_identity, newest_checkpoint
 from rl.cluster import is_ray_job, ray_cluster
 from rl.display import print_summary, show_logs
 from rl.jsonl import read_rows, token_ids
@@ -36,7 +37,7 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
         raise InputError("the recipe has nothing to train: add an sft or a dapo section, with steps above 0")
     if is_ray_job() and not Path(typed.run_dir).expanduser().is_absolute():
         raise InputError(f"run_dir is {typed.run_dir}, which would vanish with the job's folder: give an absolute path")
-    settings = _resolve(typed)
+    settings = _resolve_for_training(typed)
     sft_rows = []
     if settings.sft and settings.sft.steps and settings.sft.data:
         sft_rows = read_sft_data(
@@ -45,12 +46,16 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
 
     folder = RunFolder(settings)
     with folder.opened():
+        for change in folder.recipe_changes():
+            log.warning(f"the stored run has another recipe: {change}")
         if any([steps_left(settings, folder, stage) for stage in STAGES]):
             from rl.launch import launch
 
             launch(settings, folder, sft_rows)
         else:
-            log.info(f"{folder.path} has already finished: raise its steps to go on, or choose a new run_dir")
+            log.info(
+                f"{folder.path} has already finished, so nothing was trained: raise its steps, or choose a new run_dir"
+            )
         if has_reached_target(settings, folder.rows):
             log.info("DAPO has reached dapo.target: set dapo.target=null to train past it")
     video = folder.video_path(folder.rows[-1]["stage"]) if folder.rows and "eval/reward" in folder.rows[-1] else None
@@ -59,22 +64,24 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
 
 def evaluate(recipe: str, overrides: Sequence[str], episodes: int | None, video: Path | None) -> dict[str, float]:
     """Play with the run's newest adapter."""
-    settings = _resolve(load_recipe(recipe, overrides))
+    settings = with_absolute_paths(load_recipe(recipe, overrides))
     count = settings.eval.episodes if episodes is None else episodes
     if settings.env is None or count < 1:
         raise InputError("there is nothing to play: set env.id, and --episodes above 0")
     if video and (video.suffix.lower() != ".gif" or video.is_dir() or not video.parent.is_dir()):
         raise InputError(f"cannot write a video to {video}: name a .gif file in a folder that exists")
-    adapter = RunFolder(settings).path / "adapter"
+    adapter = Path(settings.run_dir) / "adapter"
     if not adapter.exists():
         raise InputError(f"{settings.run_dir} has no adapter yet: run `nibble train` first, or correct run_dir")
     model = settings.model.model_copy(update={"lora": read_settings(adapter)})
+    if checkpoint := newest_checkpoint(adapter.parent):
+        checkpoint.check_identity(model_identity(model))
 
     from rl.actors import Rollouts, wait_until_started
     from rl.evaluation import evaluation_metrics, film_best, play_evaluation
 
     with ray_cluster(), ExitStack() as stack:
-        rollouts = Rollouts(stack, model, settings.env, settings.rollout)
+        rollouts = Rollouts(stack, adapter, model, settings.env, settings.rollout)
         wait_until_started(rollouts)
         if video and not rollouts.can_film():
             raise InputError(f"{settings.env.id} has no rgb_array render mode: leave out --video")
@@ -89,9 +96,9 @@ def score(
     recipe: str, overrides: Sequence[str], tokens: Path, side: Literal["trainer", "engine"]
 ) -> Iterator[list[float]]:
     """For each line of `tokens`, the log-probability of every token after the first."""
-    settings = _resolve(load_recipe(recipe, overrides))
+    settings = with_absolute_paths(load_recipe(recipe, overrides))
     prepare_model_process()
-    model = settings.model
+    model = with_warm_start_settings(settings.model)
     vocabulary = read_json(locate_base(model.base) / "config.json")["vocab_size"]
     sequences = read_rows(tokens, lambda row: token_ids(row, vocabulary))
     if side == "trainer":
@@ -107,6 +114,11 @@ def score(
         yield from (engine.score(ids, model.warm_start) for ids in sequences)
 
 
-def _resolve(recipe: Recipe) -> Recipe:
+def _resolve_for_training(recipe: Recipe) -> Recipe:
     recipe = with_absolute_paths(recipe)
-    return recipe.model_copy(update={"model": with_warm_start_settings(recipe.model)})
+    model = recipe.model
+    if model.warm_start and (checkpoint := newest_checkpoint(Path(recipe.run_dir))):
+        checkpoint.check_whole()  # It stands in for the warm start, which may be gone by now.
+        model = model.model_copy(update={"warm_start": str(checkpoint.folder / "adapter")})
+    lora = with_warm_start_settings(model).lora
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"lora": lora})})

@@ -8,20 +8,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from policy.adapter_files import read_settings
 from policy.errors import InputError
-from policy.files import read_versioned, write_versioned
+from policy.files import open_tensors, read_json, read_versioned, write_versioned
 from policy.locate import fingerprint, locate_base
 from policy.settings import ModelSettings
 from rl.schema import STAGES, Stage
 
 FORMAT_VERSION = 1
 _STATE = "checkpoint.json"
+_CONFIG = "config."
 
 
 def model_identity(model: ModelSettings) -> dict[str, Any]:
     """What a stored adapter is bound to."""
     lora = {f"model.lora.{key}": value for key, value in model.lora.model_dump(mode="json").items()}
-    return {"model.base": fingerprint(locate_base(model.base)), "model.layers": model.layers, **lora}
+    base = locate_base(model.base)
+    config = read_json(base / "config.json")
+    described = {
+        f"{_CONFIG}{key}": config[key] for key in config.keys() - {"transformers_version", "quantization_config"}
+    }
+    return {"model.base": fingerprint(base), "model.layers": model.layers, **lora, **dict(sorted(described.items()))}
 
 
 def progress_key(stage: Stage, step: int) -> tuple[int, int]:
@@ -35,9 +42,19 @@ class Checkpoint:
     stage: Stage
     step: int
 
+    def check_whole(self) -> None:
+        try:
+            _check_files(self.folder)
+        except InputError as error:
+            raise InputError(
+                f"checkpoint {self.folder} is damaged, so delete it to go on from an older one. {error}"
+            ) from None
+
     def check_identity(self, identity: dict[str, Any]) -> None:
         stored = read_versioned(self.folder / _STATE, FORMAT_VERSION).get("model", {})
         for key, value in identity.items():
+            if key.startswith(_CONFIG) and key not in stored:  # A later transformers writes more keys.
+                continue
             if stored.get(key) != value:
                 change = "other weights" if key == "model.base" else f"{stored.get(key)}, not {value}"
                 raise InputError(
@@ -56,12 +73,17 @@ def list_checkpoints(root: Path) -> list[Checkpoint]:
     return sorted(found, key=lambda checkpoint: progress_key(checkpoint.stage, checkpoint.step))
 
 
+def newest_checkpoint(run_dir: Path) -> Checkpoint | None:
+    return next(reversed(list_checkpoints(run_dir / "checkpoints")), None)
+
+
 def write_checkpoint(
     root: Path, stage: Stage, step: int, identity: dict[str, Any], fill: Callable[[Path], None]
 ) -> Checkpoint:
     draft = _fresh_scratch(root)
     draft.mkdir(parents=True)
     fill(draft)
+    _check_files(draft)  # The trainer wrote them, perhaps from another node.
     write_versioned(draft / _STATE, FORMAT_VERSION, {"stage": stage, "step": step, "model": identity})
     for path in [*draft.rglob("*"), draft]:
         flush_to_disk(path)
@@ -81,6 +103,11 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _check_files(folder: Path) -> None:
+    read_settings(folder / "adapter")
+    open_tensors(folder / "optimizer.safetensors", "numpy")
 
 
 def _fresh_scratch(root: Path) -> Path:

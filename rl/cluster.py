@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from policy.errors import InputError
+
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process, so all our clusters share one.
 
 
@@ -40,6 +42,7 @@ def private_environment(home: Path) -> dict[str, str]:
 @contextmanager
 def ray_cluster() -> Iterator[None]:
     """Uses the cluster that this process has joined or that RAY_ADDRESS names, and otherwise a private one."""
+    _refuse_shadowing()
     import ray
 
     if ray.is_initialized():
@@ -54,6 +57,18 @@ def ray_cluster() -> Iterator[None]:
     else:
         with _private_cluster():
             yield
+
+
+def _refuse_shadowing() -> None:
+    """Ray puts the working folder first on each actor's import path."""
+    if Path.cwd().samefile(Path(__file__).parents[1]):
+        return
+    for package in ("envs", "policy", "rl", "rollout", "trainer"):
+        for path in (Path(f"{package}.py"), Path(package, "__init__.py")):
+            if path.exists():
+                raise InputError(
+                    f"{path.absolute()} would hide nibble's own {package}: rename it, or run from elsewhere"
+                )
 
 
 @contextmanager

@@ -56,7 +56,7 @@ class StepDisplay:
         if "env/is_success" in row:
             parts.append(f"flag rate {row['env/is_success']:.0%}")
         pace = fmean(recent["perf/step_time"] for recent in rows[-_PACE_WINDOW:])
-        parts.append("done" if is_last else f"{timedelta(seconds=round(pace * (steps - step)))} left")
+        parts.append("done" if is_last else f"at most {timedelta(seconds=round(pace * (steps - step)))} left")
         text = "  ".join(parts)
         if not _stderr.is_terminal:
             log.info(f"{stage} step {step}/{steps}  {text}")
@@ -88,6 +88,8 @@ def print_summary(rows: Sequence[dict[str, Any]], adapter: Path, video: Path | N
     if dapo:
         first, last = ({"reward": row["rollout/raw_reward"]} | under("env/", row) for row in (dapo[0], dapo[-1]))
         print(f"DAPO reward went from {first['reward']:.3f} to {last['reward']:.3f} in {len(dapo)} steps")
+        if idle := sum(row["rollout/kept_groups"] == 0 for row in dapo):
+            print(f"{idle} of those steps made no update, as every group had a constant reward")
         if not columns.get("after SFT"):
             columns["DAPO's first step"] = first
         evaluated = under("eval/", dapo[-1])

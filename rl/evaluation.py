@@ -15,8 +15,8 @@ def play_evaluation(rollouts: Rollouts, episodes: int, seed: int) -> list[Episod
 
 
 def evaluation_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    means = {"reward": 0.0} | mean_info(episodes) | {"reward": fmean(episode.reward for episode in episodes)}
-    return {f"eval/{name}": value for name, value in means.items()}
+    numbers = {f"eval/{name}": value for name, value in mean_info(episodes).items() if name != "reward"}
+    return {"eval/reward": fmean(episode.reward for episode in episodes), **numbers}
 
 
 def film_best(rollouts: Rollouts, episodes: Sequence[Episode], path: Path) -> None:

@@ -23,8 +23,10 @@ def launch(recipe: Recipe, folder: RunFolder, sft_rows: Sequence[Sample]) -> Non
     with ExitStack() as stack:
         log.info(f"starting the trainer and loading {recipe.model.base}, on the CPU")
         stack.enter_context(ray_cluster())
-        trainer = RemoteTrainer(stack, recipe.model, recipe.trainer, recipe.seed)
-        rollouts = Rollouts(stack, recipe.model, recipe.env, recipe.rollout) if recipe.env and recipe.plays else None
+        model = recipe.model.model_copy(update={"warm_start": None}) if folder.checkpoint else recipe.model
+        marker = folder.path / "run.json"
+        trainer = RemoteTrainer(stack, marker, model, recipe.trainer, recipe.seed)
+        rollouts = Rollouts(stack, marker, model, recipe.env, recipe.rollout) if recipe.env and recipe.plays else None
         wait_until_started(trainer, rollouts)
         _prove_wiring(recipe, trainer, rollouts)
         if checkpoint := folder.checkpoint:

@@ -65,7 +65,10 @@ def _apply(config: DictConfig, override: str) -> None:
     if not (key and equals):
         raise InputError(f"cannot read the override {override!r}: write it as dotted.key=value")
     parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-    OmegaConf.update(config, key, parsed["value"], merge=False)
+    try:
+        OmegaConf.update(config, key, parsed["value"], merge=False)
+    except (ValueError, TypeError, IndexError):
+        raise InputError(f"cannot apply the override {override!r}: correct the key, or set a whole list") from None
 
 
 def _explain(problem: Any) -> str:

@@ -56,6 +56,8 @@ class Run:
         stage, steps = self._stage, self._recipe.stage(self._stage).steps
         row: Row = {"stage": stage, "step": step, **metrics, **self._timings}
         row["perf/step_time"] = time.perf_counter() - self._step_start
+        if row.get("rollout/kept_groups") == 0:
+            log.warning(f"step {step} trained on nothing: in every group, all episodes had the same reward")
         self._is_stage_over = self._reaches_target(row) or step == steps
         if self._is_stage_over and self._rollouts and self._recipe.evaluates:
             self._rollouts.publish(self._trainer, f"{stage}-{step}")
@@ -78,5 +80,10 @@ class Run:
         episodes = play_evaluation(rollouts, self._recipe.eval.episodes, self._recipe.seed)
         self.folder.write_episodes(f"{self._stage}-eval", episodes)
         if rollouts.can_film():
-            film_best(rollouts, episodes, self.folder.video_path(self._stage))
+            video = self.folder.video_path(self._stage)
+            video.unlink(missing_ok=True)
+            try:
+                film_best(rollouts, episodes, video)
+            except Exception as error:  # A picture is not worth the steps since the last checkpoint.
+                log.warning(f"there is no {video.name}, as the environment did not render: {error}")
         return evaluation_metrics(episodes)

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import logging
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -17,8 +16,8 @@ from policy.files import read_versioned, write_versioned
 from rl.checkpoints import (
     Checkpoint,
     flush_to_disk,
-    list_checkpoints,
     model_identity,
+    newest_checkpoint,
     progress_key,
     prune_checkpoints,
     write_checkpoint,
@@ -31,8 +30,6 @@ _CONTENTS = ("recipe.yaml", "metrics.jsonl", "episodes", "checkpoints", "adapter
 
 Row = dict[str, Any]
 """A line of metrics.jsonl."""
-
-log = logging.getLogger("nibble")
 
 
 class RunFolder:
@@ -50,7 +47,7 @@ class RunFolder:
             self.run_id = read_versioned(self.path / "run.json", FORMAT_VERSION)["id"]
         elif taken := [name for name in _CONTENTS if (self.path / name).exists()]:
             raise InputError(f"{self.path} is not a nibble run, yet holds {taken[0]}: choose another run_dir")
-        self.checkpoint = next(reversed(list_checkpoints(self.path / "checkpoints")), None)
+        self.checkpoint = newest_checkpoint(self.path)
         if self.checkpoint:
             self.checkpoint.check_identity(self._identity)
 
@@ -80,12 +77,16 @@ class RunFolder:
             self._rewind()
             yield
 
+    def recipe_changes(self) -> list[str]:
+        """How the recipe differs from the one that the stored run was last trained with."""
+        path = self.path / "recipe.yaml"
+        if not (self.checkpoint and path.exists()):
+            return []
+        return list(_changes(yaml.safe_load(path.read_text()), self._recipe.model_dump(mode="json")))
+
     def write_recipe(self) -> None:
-        resolved, path = self._recipe.model_dump(mode="json"), self.path / "recipe.yaml"
-        if self.checkpoint and path.exists():
-            for change in _changes(yaml.safe_load(path.read_text()), resolved):
-                log.warning(f"changed since the run began: {change}")
-        self._replace(path.name, lambda draft: draft.write_text(yaml.safe_dump(resolved, sort_keys=False)))
+        text = yaml.safe_dump(self._recipe.model_dump(mode="json"), sort_keys=False)
+        self._replace("recipe.yaml", lambda draft: draft.write_text(text))
 
     def append(self, row: Row) -> None:
         self.rows.append(row)
@@ -112,6 +113,7 @@ class RunFolder:
         """Steps after the checkpoint will be taken again, so their lines go, as does a line that a kill cut short."""
         path = self.path / "metrics.jsonl"
         if self.checkpoint:
+            self.checkpoint.check_whole()
             self._copy_adapter(self.checkpoint)
             last = progress_key(self.checkpoint.stage, self.checkpoint.step)
             lines = path.read_text().split("\n")[:-1] if path.exists() else []

@@ -13,7 +13,7 @@ STAGES: tuple[Stage, ...] = ("sft", "dapo")
 
 
 class SftSettings(StageSettings):
-    data: str | None = None
+    data: str | None = Field(default=None, min_length=1)
     """A JSONL file. null records the environment's teacher."""
     teacher_episodes: int = Field(default=20, ge=1)
     batch_size: int = Field(default=64, ge=1)
@@ -44,7 +44,7 @@ class CheckpointSettings(Section):
 
 
 class WandbSettings(Section):
-    project: str = Field(default="nibble", min_length=1)
+    project: str = Field(default="nibble", pattern=r"^[^/\\#?%:]{1,128}$")
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """`auto` follows WANDB_MODE if that is set, and is otherwise online when logged in."""
 

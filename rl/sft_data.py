@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from rl.jsonl import BadRow, read_rows, token_ids
 from rollout.dialogue import Dialogue, Message, user
 
 _NO_LOSS = -100
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def read_sft_data(path: Path, base_folder: Path, token_budget: int) -> list[Sample]:
@@ -20,6 +22,9 @@ def read_sft_data(path: Path, base_folder: Path, token_budget: int) -> list[Samp
     dialogue = functools.cache(lambda: Dialogue(base_folder))  # Rows of ids need no tokenizer.
 
     def parse(row: dict[str, Any]) -> Sample:
+        mask = row.get("attention_mask")
+        if row.get("tools") or (isinstance(mask, list) and not all(mask)):
+            raise BadRow("tools and padding would be ignored: write the tools into the text, and remove any padding")
         if "input_ids" in row:
             sample = _from_ids(token_ids(row, vocabulary), row.get("labels"))
         else:
@@ -69,8 +74,11 @@ def _messages_of(row: dict[str, Any]) -> list[Message]:
     for message in messages:
         if not isinstance(message, dict) or message.get("role") not in ("system", "user", "assistant"):
             raise BadRow("each message needs a role: system, user or assistant")
-        if not isinstance(message.get("content"), str) or message.get("tool_calls"):
-            raise BadRow(f"the {message['role']}'s turn is not plain text: write it as one string")
+        if not isinstance(message.get("content"), str) or _SURROGATE.search(message["content"]):
+            raise BadRow(f"the {message['role']}'s turn is not plain text: write it as one string of valid Unicode")
+        for key in message.keys() - {"role", "content"}:
+            if message[key] not in (None, "", []):
+                raise BadRow(f"a message's {key} would be ignored: keep only role and content")
     return messages
 
 

@@ -13,7 +13,7 @@ def steps_left(recipe: Recipe, folder: RunFolder, stage: Stage) -> range:
         return range(1, steps + 1)
     if checkpoint.stage == stage:
         return range(0) if has_reached_target(recipe, folder.rows) else range(checkpoint.step + 1, steps + 1)
-    done = sum(row["stage"] == "sft" for row in folder.rows)
+    done = max((row["step"] for row in folder.rows if row["stage"] == "sft"), default=0)
     if steps > done:
         raise InputError(
             f"sft.steps is {steps}, but {folder.path} went on to DAPO after {done}: "

@@ -22,7 +22,7 @@ def make_env(settings: EnvSettings, **extra: Any) -> TextEnv:
         return gymnasium.make(settings.id, disable_env_checker=True, **settings.args | extra)
     except InputError:
         raise
-    except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
+    except (gymnasium.error.Error, ImportError, OSError, SyntaxError, TypeError, ValueError) as error:
         raise InputError(f"cannot make the environment {settings.id}, so check env.id and env.args: {error}") from error
 
 
@@ -32,6 +32,7 @@ def _load_class(path: Path, name: str) -> Any:
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"env.id names {path}, which is not a file: correct the path")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # It may import the files beside it.
     spec.loader.exec_module(module)
     found = getattr(module, name, None)
     if not (isinstance(found, type) and issubclass(found, gymnasium.Env)):

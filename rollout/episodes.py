@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from policy.messages import Ids, Sample
 from rollout.engine import Reply
@@ -30,7 +29,7 @@ class Episode:
     seeds: EpisodeSeeds
     turns: tuple[Turn, ...]
     info: dict[str, float]
-    """The numbers in the last step's `info`."""
+    """The numbers and flags in the last step's `info`."""
 
     @property
     def reward(self) -> float:
@@ -50,6 +49,10 @@ class Episode:
 
 
 def mean_info(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Each number's mean over the episodes that gave it."""
-    names = dict.fromkeys(name for episode in episodes for name in episode.info)
-    return {name: fmean(episode.info[name] for episode in episodes if name in episode.info) for name in names}
+    """Each number's mean over the episodes that gave it. A flag is false where it is absent, or it would average 1."""
+    means = {}
+    for name in dict.fromkeys(name for episode in episodes for name in episode.info):
+        values = [episode.info[name] for episode in episodes if name in episode.info]
+        is_flag = name == "is_success" or isinstance(values[0], bool)
+        means[name] = math.fsum(values) / len(episodes if is_flag else values)
+    return means

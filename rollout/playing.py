@@ -25,7 +25,7 @@ class Game:
         self._dialogue, self._history = dialogue, history
         self.turns: list[Turn] = []
         self.is_over = False
-        self._observation, self._info = env.reset(seed=seeds.env)
+        self._observation, self._info = _checked(env.reset(seed=seeds.env), "reset", "observation", "info")
 
     def prompt(self) -> Ids:
         if not isinstance(self._observation, str):
@@ -45,14 +45,15 @@ class Game:
         return prompt + turn.reply.ids + self._dialogue.follow_up(turn.reply.ids, [user(observation)])
 
     def take_turn(self, prompt: Ids, reply: Reply, action: str) -> None:
-        observation, reward, terminated, truncated, self._info = self.env.step(action)
+        step = _checked(self.env.step(action), "step", "observation", "reward", "terminated", "truncated", "info")
+        observation, reward, terminated, truncated, self._info = step
         if not isinstance(reward, numbers.Real | np.bool_) or not math.isfinite(reward):
             raise InputError(f"the environment's reward for {action!r} is {reward!r}: return a finite number")
         self.turns.append(Turn(self._observation, prompt, reply, action, float(reward)))
         self._observation, self.is_over = observation, bool(terminated or truncated)
 
     def episode(self) -> Episode:
-        info = {name: float(value) for name, value in self._info.items() if _is_number(value)}
+        info = {name: _plain(value) for name, value in self._info.items() if _is_number(value)}
         return Episode(self.seeds, tuple(self.turns), info)
 
 
@@ -69,6 +70,18 @@ def play_out(games: Sequence[Game], player: Player, dialogue: Dialogue) -> list[
             actions = [dialogue.decode(reply.ids) for reply in replies]
             list(pool.map(Game.take_turn, live, prompts, replies, actions))
     return [game.episode() for game in games]
+
+
+def _checked(result: Any, method: str, *parts: str) -> tuple[Any, ...]:
+    if not (isinstance(result, tuple) and len(result) == len(parts) and isinstance(result[-1], dict)):
+        raise InputError(
+            f"the environment's {method}() returned {result!r:.80}: return ({', '.join(parts)}), with a dict for info"
+        )
+    return result
+
+
+def _plain(number: Any) -> float:
+    return bool(number) if isinstance(number, bool | np.bool_) else float(number)
 
 
 def _is_number(value: Any) -> bool:

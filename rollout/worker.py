@@ -70,6 +70,8 @@ class RolloutWorker:
 
     def _ask_teacher(self, env: TextEnv) -> Reply:
         text, limit = env.unwrapped.teacher(), self._sampling.max_tokens  # type: ignore[attr-defined]
+        if not isinstance(text, str):
+            raise InputError(f"the environment's teacher() returned {text!r}: return the action as text")
         if (length := len(self._dialogue.encode(text))) > limit:
             raise InputError(
                 f"the teacher's {text!r} takes {length} tokens, and rollout.max_tokens is {limit}: raise it"

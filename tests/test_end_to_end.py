@@ -6,6 +6,7 @@ import struct
 import gymnasium
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file
 from wandb.proto.wandb_internal_pb2 import Record
 
 import nibble  # noqa: F401
@@ -18,6 +19,9 @@ rollout/log_probs rollout/response_len/mean rollout/truncated_ratio rollout/cons
 adapter/b_norm perf/step_time perf/rollout_time perf/actor_train_time perf/sync_time env/distance env/is_success"""
 
 
+KEYS = [*SHORT, "rollout.temperature=0.8"]
+
+
 @pytest.fixture(scope="module")
 def run_dir(tmp_path_factory):
     return tmp_path_factory.mktemp("end to end") / "run"
@@ -25,7 +29,7 @@ def run_dir(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def training(run_dir):
-    return Command("train", "mario-tiny", f"run_dir={run_dir}", *SHORT).finish()
+    return Command("train", "mario-tiny", f"run_dir={run_dir}", *KEYS).finish()
 
 
 def wandb_history(path):
@@ -68,12 +72,22 @@ def test_the_summary_goes_to_stdout_and_progress_to_stderr(training, run_dir):
         assert (replay.format, replay.size) == ("GIF", (256, 240)) and replay.n_frames > 5
 
 
+def test_the_wiring_was_proved_before_the_first_step(training):
+    log = training.stderr
+    assert log.index("every LoRA factor gets a gradient") < log.index("the engines apply") < log.index("sft step 1/")
+
+
+def test_dapos_optimizer_has_taken_only_dapos_updates(run_dir):
+    state = load_file(run_dir / "checkpoints" / "dapo-000003" / "optimizer.safetensors")
+    assert {value.item() for name, value in state.items() if name.endswith(".step")} == {3 * 4}
+
+
 def test_the_run_folder(run_dir):
     checkpoints = sorted(path.name for path in (run_dir / "checkpoints").iterdir())
     assert checkpoints == ["dapo-000003", "sft-000030", "sft-000040"]
     newest = run_dir / "checkpoints" / "dapo-000003" / "adapter" / "adapter.safetensors"
     assert (run_dir / "adapter" / "adapter.safetensors").read_bytes() == newest.read_bytes()
-    assert load_recipe(str(run_dir / "recipe.yaml")) == load_recipe("mario-tiny", [f"run_dir={run_dir}", *SHORT])
+    assert load_recipe(str(run_dir / "recipe.yaml")) == load_recipe("mario-tiny", [f"run_dir={run_dir}", *KEYS])
 
 
 def replay_stored_episode(episode):
@@ -94,13 +108,16 @@ def test_the_policys_episodes_replay_in_the_unmodified_game(run_dir):
 
 def test_eval_plays_the_newest_adapter(run_dir, tmp_path):
     video = tmp_path / "best.gif"
-    command = Command("eval", "mario-tiny", f"run_dir={run_dir}", "--episodes", 4, "--json", "--video", video).finish()
+    command = Command(
+        "eval", "mario-tiny", f"run_dir={run_dir}", *KEYS[-1:], "--episodes", 4, "--json", "--video", video
+    ).finish()
     assert json.loads(command.stdout) == {k: v for k, v in read_metrics(run_dir)[-1].items() if k.startswith("eval/")}
     assert video.read_bytes() == (run_dir / "episodes" / "dapo.gif").read_bytes()
 
 
 def test_repeating_a_finished_run_changes_nothing(training, run_dir):
     before = read_metrics(run_dir)
-    again = Command("train", "mario-tiny", f"run_dir={run_dir}", *SHORT).finish()
+    again = Command("train", "mario-tiny", f"run_dir={run_dir}", *KEYS, "seed=1").finish()
+    assert "seed was 0, and is now 1" in again.stderr
     assert "already finished" in again.stderr and again.stdout == training.stdout
     assert read_metrics(run_dir) == before

@@ -44,6 +44,8 @@ def test_the_defaults_suit_a_real_model(tmp_path):
         (["mario-tiny", "model.warm_start=/absent"], "/absent is not an adapter"),
         (["mario-tiny", "model.lora.targets=[router]"], "'router'"),
         (["mario-tiny", "trainer.tp=2"], "one rank"),
+        (["mario-tiny", "wandb.project=team/project"], "wandb.project is 'team/project'"),
+        (["mario-tiny", "model.lora.targets=[mlp]", "model.lora.targets.x=1"], "cannot apply the override"),
         (["mario-tiny", "env=null"], "need an environment"),
         (["mario-tiny", "sft.steps=0", "dapo=null"], "nothing to train"),
         (["mario-tiny", "sft.data=absent.jsonl"], "absent.jsonl"),
@@ -60,6 +62,13 @@ def test_bad_input_gets_status_2_and_a_message_and_writes_nothing(arguments, mes
 def test_a_job_needs_an_absolute_run_dir(monkeypatch):
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
     with pytest.raises(nibble.InputError, match="give an absolute path"):
+        nibble.train("mario-tiny")
+
+
+def test_a_module_that_would_hide_ours_from_the_actors_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "trainer.py").touch()
+    with pytest.raises(nibble.InputError, match=r"trainer\.py would hide"):
         nibble.train("mario-tiny")
 
 

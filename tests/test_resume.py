@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 
@@ -70,6 +71,18 @@ def test_dapo_from_a_warm_start_on_two_replicas_plays_the_same_first_step(unbrok
     first, expected = ((run / "episodes" / "dapo-000001.jsonl").read_text() for run in (tmp_path / "dapo", unbroken))
     assert first == expected
     assert read_metrics(tmp_path / "dapo")[0]["env/distance"] == read_metrics(unbroken)[150]["env/distance"]
+
+    shutil.rmtree(tmp_path / "sft")  # A resume no longer needs the warm start.
+    train(tmp_path / "dapo", *keys, "dapo.steps=2", "rollout.replicas=1").finish()
+    assert len(read_metrics(tmp_path / "dapo")) == 2
+
+
+def test_a_run_says_when_it_learns_nothing_and_survives_a_failed_video(tmp_path):
+    env = f"env={{id: '{env_id('CannotRender')}', args: {{reward: 1}}}}"
+    command = train(tmp_path, env, "sft=null", "dapo={steps: 2, max_rounds: 2}").finish()
+    assert "step 2 trained on nothing" in command.stderr and "2 of those steps made no update" in command.stdout
+    assert "there is no dapo.gif" in command.stderr
+    assert read_metrics(tmp_path)[-1]["adapter/b_norm"] == 0
 
 
 def test_sft_on_rows_of_ids_needs_no_tokenizer_and_no_environment(oracle, tmp_path):

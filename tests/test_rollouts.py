@@ -9,7 +9,7 @@ from policy.locate import locate_base
 from policy.settings import TARGETS
 from rl.advantages import with_advantages
 from rollout.engine import Reply
-from rollout.episodes import Episode, EpisodeSeeds, Turn
+from rollout.episodes import Episode, EpisodeSeeds, Turn, mean_info
 from rollout.groups import collect_groups, group_seeds
 from rollout.settings import EnvSettings, GroupSettings, RolloutSettings
 from rollout.worker import RolloutWorker
@@ -105,6 +105,18 @@ def test_a_teachers_reply_is_what_the_engine_could_have_sampled(trainer, max_tok
     (episode,) = make_worker(trainer, max_tokens=max_tokens).demonstrate([EpisodeSeeds(3, 0)])
     for turn in episode.turns:
         assert tokenizer.decode(turn.reply.ids) == turn.observation.split()[1] + ending
+
+
+def test_a_flag_given_only_on_success_is_false_elsewhere():
+    infos = [{"won": True, "is_success": 1.0, "time": 7.0}, {}, {}, {"time": 9.0}]
+    episodes = [Episode(EpisodeSeeds(0, 0), (), info) for info in infos]
+    assert mean_info(episodes) == {"won": 0.25, "is_success": 0.25, "time": 8.0}
+
+
+def test_the_old_gym_interface_is_explained(trainer):
+    worker = make_worker(trainer, EnvSettings(id=env_id("OldGym")), max_tokens=1)
+    with pytest.raises(InputError, match=r"step\(\) returned .* terminated, truncated"):
+        worker.play([EpisodeSeeds(0, 0)], "v1")
 
 
 def test_a_reward_that_is_not_finite_stops_the_run(trainer):

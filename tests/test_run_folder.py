@@ -1,8 +1,14 @@
 import json
+import shutil
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
+from policy.adapter_files import read_adapter, write_adapter
 from policy.errors import InputError
+from policy.locate import locate_base
+from policy.settings import LoraSettings
 from rl.recipe import load_recipe
 from rl.run_folder import RunFolder
 from rl.steps import steps_left
@@ -15,8 +21,8 @@ def recipe_for(tmp_path, *overrides):
 
 def take_step(folder, stage, step, save=True, x=0):
     def fill(draft):
-        (draft / "adapter").mkdir()
-        (draft / "adapter" / "which").write_text(f"{stage} {step}")
+        write_adapter(draft / "adapter", LoraSettings(), {f"{stage} {step}": torch.ones(4)})
+        save_file({}, draft / "optimizer.safetensors")
 
     folder.append({"stage": stage, "step": step, "x": x})
     if save:
@@ -44,7 +50,7 @@ def test_a_resume_goes_back_to_the_last_checkpoint(tmp_path, interrupted):
     lines = map(json.loads, (folder.path / "metrics.jsonl").read_text().splitlines())
     assert [(row["stage"], row["step"]) for row in lines] == [("sft", 1), ("sft", 2), ("dapo", 1)]
     assert sorted(path.name for path in (folder.path / "checkpoints").iterdir()) == ["dapo-000001", "sft-000002"]
-    assert (folder.path / "adapter" / "which").read_text() == "dapo 1"
+    assert list(read_adapter(folder.path / "adapter")) == ["dapo 1"]
     assert folder.run_id == interrupted.run_id
 
 
@@ -53,6 +59,8 @@ def test_a_save_that_fails_leaves_the_older_checkpoints(tmp_path, interrupted):
         (draft / "half").write_text("")
         raise OSError("No space left on device")
 
+    with pytest.raises(InputError, match="not an adapter"):
+        interrupted.save_checkpoint("dapo", 2, lambda draft: None)
     with pytest.raises(OSError):
         interrupted.save_checkpoint("dapo", 2, fill_the_disk)
     folder = RunFolder(recipe_for(tmp_path))
@@ -60,6 +68,23 @@ def test_a_save_that_fails_leaves_the_older_checkpoints(tmp_path, interrupted):
     with folder.opened():
         take_step(folder, "dapo", 2)
     assert not (folder.checkpoint.folder / "half").exists()
+
+
+def test_a_damaged_checkpoint_is_named_and_does_not_replace_the_adapter(tmp_path, interrupted):
+    weights = interrupted.checkpoint.folder / "adapter" / "adapter.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    with pytest.raises(InputError, match="dapo-000001 is damaged"), RunFolder(recipe_for(tmp_path)).opened():
+        pass
+    assert list(read_adapter(interrupted.path / "adapter")) == ["dapo 1"]
+
+
+def test_a_base_may_move_but_its_config_may_not_change(tmp_path, interrupted):
+    config = shutil.copytree(locate_base("tiny-glm"), tmp_path / "moved") / "config.json"
+    recipe = recipe_for(tmp_path, f"model.base={config.parent}")
+    assert RunFolder(recipe).checkpoint == interrupted.checkpoint
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"index_topk": 8}))
+    with pytest.raises(InputError, match="index_topk as 16, not 8"):
+        RunFolder(recipe)
 
 
 def test_the_target_needs_its_mean_over_enough_dapo_steps(tmp_path):

@@ -34,3 +34,12 @@ class Echo(gymnasium.Env):
 class Broken(Echo):
     def step(self, action):
         raise RuntimeError("the environment broke")
+
+
+class OldGym(Echo):
+    def step(self, action):
+        return "", 0.0, True, {}
+
+
+class CannotRender(Echo):
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
