@@ -1,6 +1,5 @@
 """The engine that runs in the rollout actor: transformers' model on our kernels."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -53,7 +52,7 @@ class EmbeddedEngine:
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], sampling: Sampling, adapter: str | None) -> list[Reply]:
         with self._using(adapter):
-            batches = itertools.batched(requests, _MAX_BATCH, strict=False)
+            batches = (requests[start : start + _MAX_BATCH] for start in range(0, len(requests), _MAX_BATCH))
             return [reply for batch in batches for reply in self._decode(batch, sampling)]
 
     def _using(self, adapter: str | None) -> AbstractContextManager[None]:
