@@ -1,1 +1,1 @@
-"""CPU kernels that work on NVFP4 bytes."""
+"""What the quantized formats are built from: Numba kernels for a CPU, and plain torch for any device."""

@@ -1,65 +1,81 @@
-"""Dequantizing and multiplying NVFP4 on any processor. Arrays are C-contiguous, and scales are E4M3 bytes."""
+"""Dequantizing and multiplying 4-bit experts on any processor. Arrays are C-contiguous."""
+
+from dataclasses import dataclass
 
 import numpy as np
 from numba import njit
 
 from policy.kernels import avx2
-
-E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
-_BYTES = np.arange(256)
-# A byte's two weights as one 64-bit word, so that decoding a byte is one load and one store.
-_PAIRS = np.stack([E2M1[_BYTES & 15], E2M1[_BYTES >> 4]], axis=1).view(np.uint64).ravel()
-# E4M3 is fp16 with its exponent's top bit missing and a bias 8 lower. The reader refuses negative scales.
-_E4M3 = ((_BYTES & 127) << 7).astype(np.uint16).view(np.float16).astype(np.float32) * 256
+from policy.kernels.avx2 import GROUP
+from policy.kernels.tables import E2M1_PAIRS, E4M3, NF4_PAIRS
 
 HAS_VECTOR_PATH = avx2.is_supported()
+_RUN = 64  # Groups that are looked up and then scaled while they are still in the first-level cache.
+
+type Span = tuple[int, int, int]  # An expert, its first row, and the row after its last.
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Experts as the kernels read them: flat, in groups of 16 weights. The dtype of `scales` tells the format."""
+
+    shape: tuple[int, int, int]  # experts, out, in
+    codes: np.ndarray
+    scales: np.ndarray  # NVFP4 has an E4M3 byte for each group, and NF4 an fp32 number for every four.
+    global_scales: np.ndarray  # [experts]
+
+    @property
+    def is_fusable(self) -> bool:
+        return self.shape[2] % GROUP == 0
+
+
+def dequantize(packed: Packed, expert: int, out: np.ndarray) -> None:
+    """Decode one expert into `out`, fp32 `[out, in]`."""
+    first = expert * out.size // GROUP
+    _decode_groups(packed.codes, packed.scales, packed.global_scales[expert], first, out.reshape(-1))
+
+
+def fused_multiply(packed: Packed, spans: list[Span], x: np.ndarray, y: np.ndarray) -> None:
+    """For each span, set `y[start:stop] = x[start:stop] @ W[expert].T`, never holding W. No bound is checked."""
+    weights, table = (packed.codes, packed.scales, packed.global_scales), np.array(spans, np.int64)
+    if HAS_VECTOR_PATH:
+        avx2.multiply(*weights, table, x, y)
+    else:
+        _multiply_portably(*weights, table, x, y)
 
 
 @njit(cache=True, nogil=True)
-def dequantize(codes: np.ndarray, scales: np.ndarray, global_scale: np.float32, out: np.ndarray) -> None:
-    """Decode `[rows, in/2]` codes into `out`, fp32 `[rows, in]`."""
-    for row in range(len(codes)):
-        packed, values = codes[row], out[row]
-        pairs = values.view(np.uint64)
-        for i in range(len(packed)):
-            pairs[i] = _PAIRS[packed[i]]
-        for block in range(scales.shape[1]):
-            scale = _E4M3[scales[row, block]] * global_scale
-            for i in range(16):
-                values[np.uint64(16 * block + i)] *= scale  # Unsigned, or Numba's wrap-around stops vectorizing.
+def _decode_groups(
+    codes: np.ndarray, scales: np.ndarray, global_scale: np.float32, first: int, out: np.ndarray
+) -> None:
+    """Fill `out` with the weights from group `first` on."""
+    is_nf4 = scales.itemsize == 4
+    table = NF4_PAIRS if is_nf4 else E2M1_PAIRS
+    for done in range(0, len(out) // GROUP, _RUN):
+        start = first + done
+        source, values = codes[8 * start :], out[GROUP * done : GROUP * (done + _RUN)]
+        pairs = values.view(np.int64)
+        for i in range(len(pairs)):
+            pairs[i] = table[source[i]]
+        for group in range(len(values) // GROUP):
+            at = np.uint64(start + group)  # Unsigned, or Numba's wrap-around stops vectorizing.
+            scale = np.float32(scales[at // np.uint64(4)]) if is_nf4 else E4M3[np.uint8(scales[at])] * global_scale
+            for i in range(GROUP):
+                values[np.uint64(GROUP * group + i)] *= scale
 
 
 @njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 def _multiply_portably(
     codes: np.ndarray, scales: np.ndarray, global_scales: np.ndarray, spans: np.ndarray, x: np.ndarray, y: np.ndarray
 ) -> None:
-    weights = np.empty((1, x.shape[1]), np.float32)
+    n_in, n_out = x.shape[1], y.shape[1]
+    weights = np.empty(n_in, np.float32)
     for span in range(len(spans)):
         expert = spans[span, 0]
-        for out in range(y.shape[1]):
-            dequantize(codes[expert, out : out + 1], scales[expert, out : out + 1], global_scales[expert], weights)
+        for out in range(n_out):
+            _decode_groups(codes, scales, global_scales[expert], (expert * n_out + out) * n_in // GROUP, weights)
             for row in range(spans[span, 1], spans[span, 2]):
                 total = np.float32(0)
-                for i in range(x.shape[1]):
-                    total += weights[0, i] * x[row, i]
+                for i in range(n_in):
+                    total += weights[i] * x[row, i]
                 y[row, out] = total
-
-
-def fused_multiply(
-    codes: np.ndarray,
-    scales: np.ndarray,
-    global_scales: np.ndarray,
-    spans: list[tuple[int, int, int]],
-    x: np.ndarray,
-    y: np.ndarray,
-) -> None:
-    """For each `(expert, start, stop)`, set `y[start:stop] = x[start:stop] @ W[expert].T`, never holding W."""
-    experts, n_out, n_bytes = codes.shape
-    table = np.array(spans, np.int64)
-    # The kernels check no bounds.
-    if x.shape[1] != 2 * n_bytes or y.shape != (len(x), n_out) or table[-1, 0] >= experts or table[-1, 2] > len(x):
-        raise ValueError(f"cannot multiply {x.shape} by experts {(experts, n_out, 2 * n_bytes)} in spans {spans}")
-    if HAS_VECTOR_PATH:
-        avx2.multiply(codes, scales, global_scales, table, avx2.interleave(x), y)
-    else:
-        _multiply_portably(codes, scales, global_scales, table, x, y)

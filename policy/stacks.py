@@ -1,0 +1,119 @@
+"""One frozen projection of a layer's experts, and its product with rows that are sorted by expert."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from policy.kernels import cpu
+from policy.kernels.cpu import Span
+
+# Above this many rows an expert, decoding the matrix once and calling BLAS is faster than the fused kernel.
+FUSED_MAX_ROWS = 32
+
+
+class Stack(nn.Module, ABC):
+    """`shape` is `(experts, out, in)`. Products have the rows' dtype, under autocast too."""
+
+    def __init__(self, experts: int, n_out: int, n_in: int) -> None:
+        super().__init__()
+        self.shape = experts, n_out, n_in
+
+    @abstractmethod
+    def matrix(self, expert: int) -> Tensor:
+        """One expert's weights, fp32 `[out, in]`, in plain torch on the stack's device."""
+
+    def forward(self, rows: Tensor, counts: list[int]) -> Tensor:
+        """Multiply `[sum(counts), in]` rows, sorted by expert, each by its expert's matrix."""
+        return _Product.apply(rows, self, counts)
+
+    def multiply(self, rows: Tensor, counts: list[int], transpose: bool) -> Tensor:
+        """`rows @ W.T` for each expert if `transpose`, else `rows @ W`. One matrix is decoded at a time."""
+        experts, n_out, n_in = self.shape
+        width, result_width = (n_in, n_out) if transpose else (n_out, n_in)
+        # The kernels check no bounds.
+        if rows.shape != (sum(counts), width) or len(counts) != experts or min(counts, default=0) < 0:
+            raise ValueError(
+                f"cannot multiply rows {tuple(rows.shape)} by experts {self.shape} with counts {counts}: "
+                f"expected {experts} counts, none negative, and rows (sum(counts), {width})"
+            )
+        stops = list(accumulate(counts))
+        spans = [(expert, stops[expert] - count, stops[expert]) for expert, count in enumerate(counts) if count]
+        return self._product(rows.detach(), spans, transpose, result_width)
+
+    def _product(self, rows: Tensor, spans: list[Span], transpose: bool, width: int) -> Tensor:
+        return _multiply_each(rows, spans, transpose, width, lambda expert: self._operand(expert).to(rows.dtype))
+
+    def _operand(self, expert: int) -> Tensor:
+        """The matrix, in whichever float dtype costs least."""
+        return self.matrix(expert)
+
+
+class DenseStack(Stack):
+    """Experts that are not quantized."""
+
+    weights: Tensor
+
+    def __init__(self, weights: Tensor) -> None:
+        super().__init__(*weights.shape)
+        self.register_buffer("weights", weights.detach())
+
+    def matrix(self, expert: int) -> Tensor:
+        return self.weights[expert].float()
+
+    def _operand(self, expert: int) -> Tensor:
+        return self.weights[expert]
+
+
+class PackedStack(Stack):
+    """Experts that stay in 4 bits. Every buffer has an integer type, so that casting the model cannot round a scale."""
+
+    @abstractmethod
+    def _packed(self) -> cpu.Packed:
+        """The buffers as the CPU kernels read them, with no copy of the weights."""
+
+    def _product(self, rows: Tensor, spans: list[Span], transpose: bool, width: int) -> Tensor:
+        if not rows.is_cpu:
+            return super()._product(rows, spans, transpose, width)
+        packed, source = self._packed(), rows.float().contiguous()
+        limit = FUSED_MAX_ROWS if transpose and packed.is_fusable else 0
+        few = [span for span in spans if span[2] - span[1] <= limit]
+        many = [span for span in spans if span[2] - span[1] > limit]
+        scratch = source.new_empty(self.shape[1:] if many else 0)
+
+        def decode(expert: int) -> Tensor:
+            cpu.dequantize(packed, expert, scratch.numpy())
+            return scratch
+
+        result = _multiply_each(source, many, transpose, width, decode)
+        if few:
+            cpu.fused_multiply(packed, few, source.numpy(), result.numpy())
+        return result.to(rows.dtype)
+
+
+def _multiply_each(
+    rows: Tensor, spans: list[Span], transpose: bool, width: int, matrix_of: Callable[[int], Tensor]
+) -> Tensor:
+    """Rows outside `spans` are left unset."""
+    result = rows.new_empty(len(rows), width)
+    for expert, start, stop in spans:
+        matrix = matrix_of(expert)
+        torch.mm(rows[start:stop], matrix.T if transpose else matrix, out=result[start:stop])  # Autocast skips `out=`.
+    return result
+
+
+class _Product(torch.autograd.Function):
+    """Saves no tensor: the backward pass decodes the stored bytes again."""
+
+    @staticmethod
+    def forward(ctx: torch.autograd.function.FunctionCtx, rows: Tensor, stack: Stack, counts: list[int]) -> Tensor:
+        ctx.operands = stack, counts  # type: ignore[attr-defined]
+        return stack.multiply(rows, counts, transpose=True)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: torch.autograd.function.FunctionCtx, grad: Tensor) -> tuple[Tensor, None, None]:
+        stack, counts = ctx.operands  # type: ignore[attr-defined]
+        return stack.multiply(grad, counts, transpose=False), None, None
