@@ -1,4 +1,4 @@
-"""One layer of routed experts: nibble's NVFP4 against dense fp32 and bitsandbytes' NF4, on one thread.
+"""One layer of routed experts: nibble's NVFP4 and NF4 against dense fp32 and bitsandbytes' NF4, on one thread.
 
 The contenders run in turn on the same inputs, so each round gives one ratio. Exits 1 if a target is missed.
 """
@@ -19,25 +19,33 @@ from torch import Tensor
 from transformers import GlmMoeDsaConfig
 from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaExperts
 
-from policy import nvfp4
+from policy import nf4, nvfp4
 from policy.experts import RoutedExperts
 from policy.kernels import cpu
+from policy.stacks import Stack
 
 EXPERTS, HIDDEN, INNER, TOP_K = 32, 1024, 512, 4
+TARGETS = {"transformers": 2, "bitsandbytes": 5}
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def make_ours() -> tuple[RoutedExperts, Tensor, Tensor]:
+def pack_nvfp4(weights: Tensor) -> Stack:
+    global_scales = torch.stack([nvfp4.global_scale_for(weight) for weight in weights])
+    codes, scales = zip(*map(nvfp4.encode, weights, global_scales), strict=True)
+    return nvfp4.Nvfp4Stack(torch.stack(codes), torch.stack(scales), global_scales)
+
+
+def pack_nf4(weights: Tensor) -> Stack:
+    codes, absmax = zip(*map(nf4.encode, weights), strict=True)
+    return nf4.Nf4Stack(torch.stack(codes), torch.stack(absmax), weights.shape[1:])
+
+
+def make_ours(pack: Callable[[Tensor], Stack]) -> tuple[RoutedExperts, Tensor, Tensor]:
     """A random layer, and the same weights decoded: gate above up, and down."""
-    stacks, decoded = {}, {}
-    for name, shape in {"gate_proj": (INNER, HIDDEN), "up_proj": (INNER, HIDDEN), "down_proj": (HIDDEN, INNER)}.items():
-        packed = []
-        for weight in 0.02 * torch.randn(EXPERTS, *shape):
-            global_scale = nvfp4.global_scale_for(weight)
-            packed.append((*nvfp4.encode(weight, global_scale), global_scale))
-        stacks[name] = nvfp4.Nvfp4Stack(*(torch.stack(part) for part in zip(*packed, strict=True)))
-        decoded[name] = torch.stack([nvfp4.decode(*expert) for expert in packed])
-    return RoutedExperts(stacks), torch.cat([decoded["gate_proj"], decoded["up_proj"]], dim=1), decoded["down_proj"]
+    shapes = {"gate_proj": (INNER, HIDDEN), "up_proj": (INNER, HIDDEN), "down_proj": (HIDDEN, INNER)}
+    stacks = {name: pack(0.02 * torch.randn(EXPERTS, *shape)) for name, shape in shapes.items()}
+    gate, up, down = (torch.stack([stack.matrix(expert) for expert in range(EXPERTS)]) for stack in stacks.values())
+    return RoutedExperts(stacks), torch.cat([gate, up], dim=1), down
 
 
 def make_dense(gate_up: Tensor, down: Tensor, implementation: str) -> Layer:
@@ -80,7 +88,7 @@ def measure(layers: dict[str, Layer], tokens: int, rounds: int, backward: bool) 
             seconds[name].append(time.perf_counter() - start)
         for name, result in results.items():
             error = float((result - results["nibble"]).norm() / results["nibble"].norm())
-            if not error < (0.2 if name == "bitsandbytes" else 1e-5):  # NF4 rounds the weights once more.
+            if not error < (0.2 if name == "bitsandbytes" else 1e-5):  # It rounds NVFP4 weights once more.
                 sys.exit(f"{name} and nibble disagree by {error:.1e}")
     return {name: times[1:] for name, times in seconds.items()}  # The first round compiles and warms up.
 
@@ -97,6 +105,17 @@ def report(case: str, seconds: dict[str, list[float]], peer: str, target: float 
     return is_met
 
 
+def compare(name: str, pack: Callable[[Tensor], Stack]) -> bool:
+    ours, gate_up, down = make_ours(pack)
+    dense = {f"transformers fp32 ({kind})": make_dense(gate_up, down, kind) for kind in ("eager", "grouped_mm")}
+    layers: dict[str, Layer] = {"nibble": ours, **dense}
+    few = measure(layers | {"bitsandbytes": make_bitsandbytes(gate_up, down)}, 16, rounds=40, backward=False)
+    met = [report(f"{name}, 16 tokens, forward", few, peer, target) for peer, target in TARGETS.items()]
+    many = measure(layers, 2048, rounds=7, backward=True)
+    report(f"{name}, 2,048 tokens, forward and backward", many, "transformers")
+    return all(met)
+
+
 def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
@@ -105,14 +124,7 @@ def main() -> None:
     print(f"{named[1] if named else platform.machine()}, {'AVX2' if cpu.HAS_VECTOR_PATH else 'portable'} kernel")
     print("nibble's speed as a multiple of the peer's: the median, and the quartiles")
 
-    ours, gate_up, down = make_ours()
-    dense = {f"transformers fp32 ({kind})": make_dense(gate_up, down, kind) for kind in ("eager", "grouped_mm")}
-    layers: dict[str, Layer] = {"nibble": ours, **dense}
-    few = measure(layers | {"bitsandbytes": make_bitsandbytes(gate_up, down)}, 16, rounds=40, backward=False)
-    met = [
-        report("16 tokens, forward", few, peer, target) for peer, target in (("transformers", 2), ("bitsandbytes", 5))
-    ]
-    report("2,048 tokens, forward and backward", measure(layers, 2048, rounds=7, backward=True), "transformers")
+    met = [compare("NVFP4", pack_nvfp4), compare("NF4", pack_nf4)]
     sys.exit(0 if all(met) else 1)
 
 

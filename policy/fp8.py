@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policy.kernels import plain
+from policy.kernels import plain, tables
 
 BLOCK = (128, 128)
 _E4M3_MAX = 448.0
 _SCALE_MIN = torch.finfo(torch.float32).tiny
+_E4M3 = plain.Table(tables.E4M3)  # Several times faster than torch's cast on a CPU.
 
 type _Window = tuple[slice, slice]
 
@@ -33,7 +34,8 @@ def decode(values: Tensor, scales: Tensor, block: tuple[int, int] = BLOCK) -> Te
     """One matrix in fp32."""
     result = values.new_empty(values.shape, dtype=torch.float32)
     for window, at in _tiles(values, block):
-        blocks = _to_blocks(values[window].float(), block)
+        tile = values[window]
+        blocks = _to_blocks(_E4M3[tile.view(torch.uint8)] if tile.dtype == torch.float8_e4m3fn else tile.float(), block)
         _write_blocks(blocks * scales[at].float()[:, None, :, None], result[window])
     return result
 

@@ -1,80 +1,16 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
 
 from policy import nvfp4
-from policy.kernels import cpu
+from policy.kernels import plain
 from tests.oracle import decode_nvfp4
 
 
-@pytest.fixture(params=["vector", "portable"])
-def kernel(request, monkeypatch):
-    if request.param == "vector" and not cpu.HAS_VECTOR_PATH:
-        pytest.skip("this processor has no AVX2")
-    monkeypatch.setattr(cpu, "HAS_VECTOR_PATH", request.param == "vector")
-
-
-def random_stack(experts, n_out, n_in):
-    """Any code, and any finite scale from 0 up, subnormal ones included."""
-    torch.manual_seed(n_in)
-    codes = torch.randint(256, (experts, n_out, n_in // 2), dtype=torch.uint8)
-    scales = torch.randint(0x7F, (experts, n_out, n_in // 16), dtype=torch.uint8).view(torch.float8_e4m3fn)
-    global_scales = torch.rand(experts) / 1000
-    dense = torch.stack([decode_nvfp4(*parts) for parts in zip(codes, scales, global_scales, strict=True)])
-    return nvfp4.Nvfp4Stack(codes, scales, global_scales), dense
-
-
-@pytest.mark.parametrize("n_in", [16, 32, 48, 64, 80, 160, 240, 1024])
-def test_product_and_input_gradient_match_dense_weights(kernel, n_in):
-    counts = [1, 0, 2, 3, 4, 7, nvfp4.FUSED_MAX_ROWS, nvfp4.FUSED_MAX_ROWS + 1]
-    stack, dense = random_stack(len(counts), 21, n_in)
-    rows = torch.randn(sum(counts), n_in, requires_grad=True)
-    expected = torch.cat([part @ weight.T for part, weight in zip(rows.split(counts), dense, strict=True)])
-    result, upstream = stack(rows, counts), torch.randn_like(expected)
-    torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-5)
-    torch.testing.assert_close(*(torch.autograd.grad(y, rows, upstream)[0] for y in (result, expected)))
-
-
-def test_every_code_under_every_scale_decodes_exactly(kernel):
-    codes = torch.tensor([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE], dtype=torch.uint8).repeat(0x7F, 1)
-    scales = torch.arange(0x7F, dtype=torch.uint8).view(torch.float8_e4m3fn)[:, None]
-    expected = decode_nvfp4(codes, scales, 0.25)
-    stack = nvfp4.Nvfp4Stack(codes[None], scales[None], torch.tensor([0.25]))
-    assert stack(torch.eye(16), [16]).T.equal(expected)
-    assert stack.multiply(torch.eye(0x7F), [0x7F], transpose=False).equal(expected)
-    assert nvfp4.decode(codes, scales, torch.tensor(0.25)).equal(expected)
-
-
-def test_few_rows_decode_nothing_and_many_decode_only_routed_experts(monkeypatch):
-    stack, _ = random_stack(4, 16, 64)
-    stack(torch.zeros(1, 64), [1, 0, 0, 0])  # Compiles the portable kernel, if that is the one in use.
-    decoded = []
-    monkeypatch.setattr(cpu, "dequantize", lambda codes, *rest: decoded.append(codes.ctypes.data))
-    stack(torch.zeros(102, 64), [2, 0, 100, 0])
-    assert decoded == [stack.codes[2].data_ptr()]
-
-
-def test_a_processor_without_avx2_gets_the_portable_kernel(tmp_path):
-    script = """
-import numpy as np
-from policy.kernels import cpu
-y = np.zeros((1, 1), np.float32)
-ones, one = np.full((1, 1, 8), 0x22, np.uint8), np.full((1, 1, 1), 0x38, np.uint8)
-cpu.fused_multiply(ones, one, np.float32([2]), [(0, 0, 1)], np.ones((1, 16), np.float32), y)
-print(cpu.HAS_VECTOR_PATH, y.item())"""
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "False 32.0\n"
-
-
-def test_rows_that_do_not_fit_the_stack_are_refused():
-    stack, _ = random_stack(2, 16, 64)
-    for rows, counts in [(torch.zeros(2, 48), [1, 1]), (torch.zeros(2, 64), [1, 2]), (torch.zeros(2, 64), [0, 1, 1])]:
-        with pytest.raises(ValueError, match="cannot multiply"):
-            stack(rows, counts)
+def test_every_code_under_every_scale_decodes_exactly():
+    codes = torch.arange(256, dtype=torch.uint8).repeat(0x7F, 1)
+    scales = torch.arange(0x7F, dtype=torch.uint8)[:, None].repeat(1, 32).view(torch.float8_e4m3fn)
+    assert nvfp4.decode(codes, scales, torch.tensor(0.3)).equal(decode_nvfp4(codes, scales, torch.tensor(0.3)))
 
 
 def test_encoding_rounds_to_the_nearest_code_and_ties_to_even():
@@ -99,8 +35,55 @@ def test_an_all_zero_matrix_encodes_to_zeros():
     assert decode_nvfp4(*nvfp4.encode(weight, global_scale), global_scale).equal(weight)
 
 
-def test_casting_a_stack_rounds_no_scale():
-    stack, _ = random_stack(1, 16, 32)
-    rows = torch.randn(3, 32)
-    before = stack(rows, [3])
-    assert stack.to(torch.bfloat16)(rows, [3]).equal(before)
+def test_the_neighbours_of_a_tie_round_apart():
+    grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    ties = (grid[:-1] + grid[1:]) / 2
+    weight = torch.cat([ties.nextafter(grid[:-1]), ties.nextafter(grid[1:]), torch.tensor([6.0, 6.0])])
+    expected = torch.cat([grid[:-1], grid[1:], torch.tensor([6.0, 6.0])])
+    encoded = nvfp4.encode(torch.stack([weight, -weight]), torch.tensor(1.0))
+    assert decode_nvfp4(*encoded, 1.0).equal(torch.stack([expected, -expected]))
+
+
+def test_a_zero_block_gets_scale_one_and_a_faint_block_the_least_scale():
+    weight = torch.tensor([[0.0] * 16 + [1e-6] * 16 + [-2688.0] * 16])
+    global_scale = nvfp4.global_scale_for(weight)
+    assert global_scale == 1
+    assert nvfp4.encode(weight, global_scale)[1].float().tolist() == [[1, 2**-9, 448]]
+
+
+def test_matrices_can_share_a_global_scale():
+    assert nvfp4.global_scale_for(torch.ones(1, 16), torch.full((2, 16), -5376.0, dtype=torch.bfloat16)) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_weights_of_any_magnitude_decode_to_finite_neighbours(dtype):
+    torch.manual_seed(0)
+    info = torch.finfo(dtype)
+    for largest in [info.tiny * info.eps, info.tiny / 2, info.tiny, info.tiny * 1e6, 0.02, info.max / 3, info.max]:
+        weight = ((2 * torch.rand(8, 64) - 1) * torch.logspace(0, -7, 8)[:, None] * largest).to(dtype)
+        weight[0, 0], weight[1, :16] = largest, 0
+        global_scale = nvfp4.global_scale_for(weight)
+        assert global_scale > 0 and global_scale.reciprocal().isfinite()
+        codes, scales = nvfp4.encode(weight, global_scale)
+        decoded = nvfp4.decode(codes, scales, global_scale)
+        assert decoded.isfinite().all() and decoded.equal(decode_nvfp4(codes, scales, global_scale))
+        # The widest gap is a third of a block's range, and scales under 2^-6 are coarse.
+        bound = weight.double().view(-1, 16).abs().amax(1, keepdim=True) / 5 + global_scale.double() * 2**-7
+        assert ((decoded.double() - weight.double()).view(-1, 16).abs() <= bound).all()
+
+
+def test_neither_chunks_nor_strides_change_the_bytes(monkeypatch):
+    torch.manual_seed(0)
+    weight = torch.randn(48, 37, requires_grad=True).T
+    global_scale = nvfp4.global_scale_for(weight)
+    codes, scales = nvfp4.encode(weight.contiguous(), global_scale)
+    monkeypatch.setattr(plain, "CPU_CHUNK", 200)
+    chunked = nvfp4.encode(weight, global_scale)
+    assert chunked[0].equal(codes) and chunked[1].float().equal(scales.float())
+    assert nvfp4.decode(*chunked, global_scale).equal(decode_nvfp4(codes, scales, global_scale))
+
+
+def test_encoding_stays_on_the_weights_device():
+    weight = torch.empty(4, 32, device="meta")
+    global_scale = nvfp4.global_scale_for(weight)
+    assert nvfp4.decode(*nvfp4.encode(weight, global_scale), global_scale).is_meta

@@ -123,6 +123,7 @@ class _Nvfp4Emitter(_RowEmitter):
         return passes
 
     def lane_scales(self, chunk: ir.Value, groups: int) -> ir.Value:
+        """The reader refuses negative scales, so an E4M3 byte is an fp16 number shifted by 7 bits."""
         b = self.builder
         four = self.load_groups(self.address(b.add(self.scales, self.first), chunk, 4), groups, 1)
         per_lane = self.pick(four, four, [lane // 2 for lane in range(8)])
@@ -227,4 +228,3 @@ def multiply(
         for row in range(start, stop):
             for out in range(n_out):
                 y[row, out] *= global_scales[expert]
-    inputs[0, 0] = 0  # Numba frees an array after its last use, and reading through its address is not one.

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 # On a CPU a chunk's temporaries should stay in cache. Elsewhere, launching a kernel is what costs.
-CPU_CHUNK = 2**17
+CPU_CHUNK = 2**18
 DEVICE_CHUNK = 2**25
 
 

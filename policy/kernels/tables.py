@@ -1,4 +1,4 @@
-"""What the codes of the 4-bit formats stand for."""
+"""What the codes of the quantized formats stand for."""
 
 import numpy as np
 
@@ -16,5 +16,7 @@ _BYTES = np.arange(256)
 # A byte's two fp32 weights as one 64-bit word, so that decoding a byte is one load and one store.
 E2M1_PAIRS = np.stack([E2M1[_BYTES & 15], E2M1[_BYTES >> 4]], axis=1).view(np.int64).ravel()
 NF4_PAIRS = np.stack([NF4[_BYTES >> 4], NF4[_BYTES & 15]], axis=1).view(np.int64).ravel()
-# E4M3 is fp16 with its exponent's top bit missing and a bias 8 lower. The reader refuses negative scales.
+# E4M3 is fp16 with its exponent's top bit missing and a bias 8 lower.
 E4M3 = ((_BYTES & 127) << 7).astype(np.uint16).view(np.float16).astype(np.float32) * 256
+E4M3[_BYTES & 127 == 127] = np.nan
+E4M3[128:] *= -1
