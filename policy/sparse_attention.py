@@ -52,10 +52,10 @@ def select_keys(queries: Tensor, keys: Tensor, head_weights: Tensor, layout: Pac
         if batch.shape[1] <= top_k:
             selection.append(None)
             continue
-        batch_keys = _take(keys, batch).mT
+        batch_keys = take(keys, batch).mT
         scores = keys.new_zeros(*batch.shape, batch.shape[1])
         for query, weight in zip(queries.unbind(1), head_weights.unbind(1), strict=True):
-            scores.addcmul_((_take(query, batch) @ batch_keys).relu_(), _take(weight, batch)[..., None])
+            scores.addcmul_((take(query, batch) @ batch_keys).relu_(), take(weight, batch)[..., None])
         selection.append(scores.masked_fill_(_future(batch), -torch.inf).topk(top_k).indices)
     return selection
 
@@ -72,14 +72,15 @@ def attend(
         hidden = _future(batch)[None]  # [1 or samples, length, length]
         if selected is not None:
             hidden = hidden | hidden.new_ones(*batch.shape, batch.shape[1]).scatter_(2, selected, False)
-        batch_keys = _take(keys, batch)
-        scores = (_take(queries, batch).flatten(1, 2) @ batch_keys.mT).unflatten(1, (batch.shape[1], -1))
+        batch_keys = take(keys, batch)
+        scores = (take(queries, batch).flatten(1, 2) @ batch_keys.mT).unflatten(1, (batch.shape[1], -1))
         weights = (scores.float() * scale).masked_fill(hidden[:, :, None], -torch.inf).softmax(-1).to(keys.dtype)
         outputs.append((weights.flatten(1, 2) @ batch_keys[..., :value_dim]).view(batch.numel(), -1))
     return torch.cat(outputs).index_select(0, layout.restore)
 
 
-def _take(tokens: Tensor, batch: Tensor) -> Tensor:
+def take(tokens: Tensor, batch: Tensor) -> Tensor:
+    """From `[tokens, ...]` to `[samples, length, ...]`."""
     return tokens.index_select(0, batch.flatten()).unflatten(0, batch.shape)
 
 

@@ -15,10 +15,13 @@ LATENT_NORM_EPS = 1e-6  # transformers builds MLA's two norms with its default, 
 
 
 def _add_loras(y: Tensor, x: Tensor, loras: nn.ModuleList) -> Tensor:
-    """Megatron fuses gate and up in one linear, which then has a LoRA for each half of its output."""
+    """Megatron fuses gate and up in one linear, which then has a LoRA, or None, for each half of its output."""
     if not loras:
         return y
-    return y + (loras[0](x) if len(loras) == 1 else torch.cat([lora(x) for lora in loras], dim=-1))
+    if len(loras) == 1:
+        return y + loras[0](x)
+    parts = zip(y.chunk(len(loras), dim=-1), loras, strict=True)
+    return torch.cat([part if lora is None else part + lora(x) for part, lora in parts], dim=-1)
 
 
 class ColumnLinear(ColumnParallelLinear):
@@ -26,8 +29,9 @@ class ColumnLinear(ColumnParallelLinear):
         super().__init__(*args, **kwargs)
         self.loras = nn.ModuleList()
 
-    def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        return _add_loras(super().forward(x)[0], x, self.loras), None
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        y, bias = super().forward(x)
+        return _add_loras(y, x, self.loras), bias
 
 
 class RowLinear(RowParallelLinear):
@@ -35,8 +39,9 @@ class RowLinear(RowParallelLinear):
         super().__init__(*args, **kwargs)
         self.loras = nn.ModuleList()
 
-    def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        return _add_loras(super().forward(x)[0], x, self.loras), None
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        y, bias = super().forward(x)
+        return _add_loras(y, x, self.loras), bias
 
 
 class ReplicatedLinear(nn.Module):
@@ -71,6 +76,16 @@ class Experts(nn.Module):
 
     def forward(self, rows: Tensor, tokens_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         return self.routed.run_sorted(rows, tokens_per_expert.tolist(), weights), None
+
+
+def residual_add(multiplier: float) -> Callable[[bool, bool], Callable[..., Tensor]]:
+    """Megatron's bias-dropout-add, without dropout, and with a multiplier on what a block adds to the residual."""
+
+    def add(output_and_bias: tuple[Tensor, Tensor | None], residual: Tensor, dropout: float) -> Tensor:
+        output, bias = output_and_bias
+        return residual.add(output if bias is None else output + bias, alpha=multiplier)
+
+    return lambda training, fused: add
 
 
 class SpecProvider(LocalSpecProvider):
