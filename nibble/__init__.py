@@ -2,6 +2,6 @@
 
 import envs as _envs  # noqa: F401
 from policy.errors import CheckFailed, InputError
-from rl.api import train
+from rl.api import load, train
 
-__all__ = ["CheckFailed", "InputError", "train"]
+__all__ = ["CheckFailed", "InputError", "load", "train"]

@@ -1,20 +1,21 @@
 """A model's LoRA factors, under their Hugging Face names."""
 
 import hashlib
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from policy.adapter_files import read_for_base
 from policy.base import Base
 from policy.errors import InputError
 from policy.lora import Lora
-from policy.names import target_of
+from policy.names import factor_name, layer_of, target_of
 from policy.seeds import derive_seed
-from policy.settings import LoraSettings, Target
+from policy.settings import AdapterSpec, ModelSettings, Target
 
 _CANARY_RMS = 0.5  # What a canary adds to a projection's output, for an input of RMS 1.
 
@@ -22,36 +23,46 @@ _CANARY_RMS = 0.5  # What a canary adds to a projection's output, for an input o
 class Adapter:
     """Owns the factors. The trainer and the engine each place `loras` in their own wiring of the model."""
 
-    def __init__(self, base: Base, settings: LoraSettings, dtype: torch.dtype) -> None:
-        self.settings = settings
+    def __init__(self, base: Base, spec: AdapterSpec, dtype: torch.dtype) -> None:
+        self.spec = spec
+        if unmatched := [target for target in spec.settings.targets if target not in base.source.targets]:
+            raise InputError(
+                f"the LoRA target {unmatched[0]} matches no module of {base.name}: set model.lora.targets to some of "
+                f"{sorted(base.source.targets)}, or use an adapter that was made for this base"
+            )
         self.loras: dict[str, Lora] = {}
         for module, shape in base.matrices().items():
-            if target_of(module) in settings.targets:
+            if module in spec.modules if spec.modules else target_of(module) in spec.settings.targets:
                 self.loras[module] = self._make_lora(module, shape, dtype)
 
-        matched = {target_of(module) for module in self.loras}
-        if unmatched := [target for target in settings.targets if target not in matched]:
-            raise InputError(
-                f"the LoRA target {unmatched[0]} matches no module of {base.name}: set model.lora.targets to "
-                f"some of {sorted({kind for module in base.matrices() if (kind := target_of(module))})}"
-            )
+    @staticmethod
+    def of(base: Base, model: ModelSettings, dtype: torch.dtype, device: str = "cpu") -> "Adapter":
+        """All zeros. With a warm start it has that adapter's factors, whose values are checked but not loaded."""
+        spec, tensors = AdapterSpec(model.lora), None
+        if model.warm_start:
+            spec, tensors = read_for_base(Path(model.warm_start), base.matrices())
+        with torch.device(device):
+            adapter = Adapter(base, spec, dtype)
+        if tensors is not None:
+            adapter.check(tensors, f"adapter {model.warm_start}")
+        return adapter
 
     def _make_lora(self, module: str, shape: tuple[int, ...], dtype: torch.dtype) -> Lora:
         *experts, n_out, n_in = shape
+        rank, alpha = self.spec.rank_and_alpha(module)
         a_experts = b_experts = experts
-        if experts and self.settings.experts == "shared_outer":
+        if experts and self.spec.settings.experts == "shared_outer":
             a_experts, b_experts = (experts, [1]) if module.endswith("down_proj") else ([1], experts)
-        if experts and module.endswith("up_proj"):  # Routed experts train one A for gate and up, as PEFT does.
+        if experts and module.endswith("up_proj") and self.spec.shares_gate_up_a:
             a = self.loras[module.removesuffix("up_proj") + "gate_proj"].a
         else:
-            a = nn.Parameter(torch.zeros(*a_experts, self.settings.rank, n_in, dtype=dtype))
-        b = nn.Parameter(torch.zeros(*b_experts, n_out, self.settings.rank, dtype=dtype))
-        return Lora(a, b, self.settings.alpha / self.settings.rank)
+            a = nn.Parameter(torch.zeros(*a_experts, rank, n_in, dtype=dtype))
+        return Lora(a, nn.Parameter(torch.zeros(*b_experts, n_out, rank, dtype=dtype)), alpha / rank)
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """The A that routed gate and up share is listed under both names."""
+        """An A that routed gate and up share is listed under both names."""
         return {
-            f"{module}.lora_{letter}.weight": factor
+            factor_name(module, letter): factor
             for module, lora in self.loras.items()
             for letter, factor in (("A", lora.a), ("B", lora.b))
         }
@@ -63,8 +74,8 @@ class Adapter:
             generator = torch.Generator().manual_seed(derive_seed(seed, name))
             bound = factor.shape[-1] ** -0.5
             if name.endswith("lora_B.weight"):
-                is_canary = target_of(name.removesuffix(".lora_B.weight")) in canary
-                bound *= 3 * _CANARY_RMS * self.settings.rank / self.settings.alpha if is_canary else 0.0
+                module = name.removesuffix(".lora_B.weight")
+                bound *= 3 * _CANARY_RMS / self.loras[module].scale if target_of(module) in canary else 0.0
             drawn.setdefault(factor, torch.empty(factor.shape).uniform_(-bound, bound, generator=generator))
         return {name: drawn[factor] for name, factor in self.parameters().items()}
 
@@ -78,12 +89,12 @@ class Adapter:
             raise InputError(f"{source} has {len(extra)} tensors that fit no module, such as {min(extra)}: {mend}")
         first_names: dict[Tensor, str] = {}
         for name, factor in factors.items():
-            if tensors[name].shape != factor.shape:
-                raise InputError(f"{source}: {name} is {list(tensors[name].shape)}, not {list(factor.shape)}: {mend}")
-            if not tensors[name].isfinite().all():
+            if (tensor := tensors[name]).shape != factor.shape:
+                raise InputError(f"{source}: {name} is {list(tensor.shape)}, not {list(factor.shape)}: {mend}")
+            if not tensor.isfinite().all():
                 raise InputError(f"{source}: {name} holds NaN or infinity: use an earlier copy")
             twin = first_names.setdefault(factor, name)
-            if twin != name and not torch.equal(tensors[name], tensors[twin]):
+            if twin != name and not torch.equal(tensor, tensors[twin]):
                 raise InputError(f"{source}: {name} differs from {twin}: routed gate and up must share one A")
 
     @torch.no_grad()
@@ -94,9 +105,9 @@ class Adapter:
 
     def shards(self) -> Iterator[bytes]:
         """The factors as safetensors, a layer at a time."""
-        layers: dict[str, dict[str, Tensor]] = {}
+        layers: dict[int | None, dict[str, Tensor]] = {}
         for name, factor in self.parameters().items():
-            layers.setdefault(re.findall(r"\d+", name)[0], {})[name] = factor
+            layers.setdefault(layer_of(name), {})[name] = factor
         for layer in layers.values():
             yield safetensors.torch.save({name: factor.detach().clone() for name, factor in layer.items()})
 
@@ -118,10 +129,16 @@ class Adapter:
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
-        for lora in self.loras.values():
+        scales = {lora: lora.scale for lora in self.loras.values()}
+        for lora in scales:
             lora.scale = 0.0
         try:
             yield
         finally:
-            for lora in self.loras.values():
-                lora.scale = self.settings.alpha / self.settings.rank
+            for lora, scale in scales.items():
+                lora.scale = scale
+
+
+def check_stored(base: Base, folder: Path) -> None:
+    """Refuse an adapter that does not fit the base, without making room for it."""
+    Adapter.of(base, ModelSettings(base=base.name, warm_start=str(folder)), torch.float32, "meta")

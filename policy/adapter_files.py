@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from policy import peft_files
 from policy.errors import InputError
-from policy.files import open_tensors, read_tensors, read_versioned, write_versioned
-from policy.settings import LoraSettings, ModelSettings
+from policy.files import TensorFile, open_tensors, read_versioned, write_tensors, write_versioned
+from policy.settings import AdapterSpec, ModelSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,27 +20,35 @@ FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "adapter.json", "adapter.safetensors"
 
 
-def write_adapter(folder: Path, settings: LoraSettings, tensors: Mapping[str, Tensor]) -> None:
-    from safetensors.torch import save_file
-
+def write_adapter(folder: Path, spec: AdapterSpec, tensors: Mapping[str, Tensor]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    save_file({name: tensor.detach().clone() for name, tensor in tensors.items()}, folder / WEIGHTS)
-    write_versioned(folder / CONFIG, FORMAT_VERSION, {"lora": settings.model_dump(), "experts_share_gate_up_a": True})
+    write_tensors(folder / WEIGHTS, {name: tensor.detach().clone() for name, tensor in tensors.items()})
+    described = {"lora": spec.settings.model_dump(), "experts_share_gate_up_a": spec.shares_gate_up_a}
+    write_versioned(folder / CONFIG, FORMAT_VERSION, described | ({"modules": spec.modules} if spec.modules else {}))
 
 
-def read_adapter(folder: Path) -> dict[str, Tensor]:
-    return peft_files.read_adapter(folder) if _is_peft(folder) else read_tensors(folder / WEIGHTS)
+def read_adapter(folder: Path) -> Mapping[str, Tensor]:
+    return peft_files.read_adapter(folder) if _is_peft(folder) else TensorFile(folder / WEIGHTS)
 
 
-def read_settings(folder: Path) -> LoraSettings:
-    stored: Any
+def read_for_base(folder: Path, matrices: Mapping[str, tuple[int, ...]]) -> tuple[AdapterSpec, Mapping[str, Tensor]]:
+    """PEFT's config says which modules it adapts only by patterns, so it takes the base's `matrices` to read it."""
+    spec, tensors = read_spec(folder), read_adapter(folder)
+    return (peft_files.complete_spec(folder, spec.settings, tensors, matrices) if _is_peft(folder) else spec), tensors
+
+
+def read_spec(folder: Path) -> AdapterSpec:
+    """Of PEFT's adapters, only the settings."""
+    stored: dict[str, Any]
     if _is_peft(folder):
-        stored = peft_files.read_settings(folder)
+        stored = {"settings": peft_files.read_settings(folder)}
     else:
-        stored = read_versioned(folder / CONFIG, FORMAT_VERSION).get("lora")
+        described = read_versioned(folder / CONFIG, FORMAT_VERSION)
+        keys = {"settings": "lora", "modules": "modules", "shares_gate_up_a": "experts_share_gate_up_a"}
+        stored = {field: described.get(key) for field, key in keys.items()}
         open_tensors(folder / WEIGHTS, "numpy")  # A damaged file shows now, not after the base has loaded.
     try:
-        return LoraSettings.model_validate(stored)
+        return TypeAdapter(AdapterSpec).validate_python(stored)
     except ValidationError as error:
         raise InputError(f"adapter {folder} has invalid settings, so use another: {error}") from None
 
@@ -49,7 +57,7 @@ def with_warm_start_settings(model: ModelSettings) -> ModelSettings:
     """Take the `lora` keys from the warm start, and refuse a recipe that contradicts it."""
     if model.warm_start is None:
         return model
-    stored = read_settings(Path(model.warm_start))
+    stored = read_spec(Path(model.warm_start)).settings
     for key, found in stored.model_dump(mode="json").items():
         asked = model.lora.model_dump(mode="json")[key]
         if key in model.lora.model_fields_set and asked != found:

@@ -1,6 +1,8 @@
-"""Reading stored JSON and safetensors, with errors that name the file."""
+"""Stored JSON and safetensors, with errors that name the file."""
 
 import json
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +30,67 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 
 def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps({"format_version": version, **content}, indent=2) + "\n")
+    write_json(path, {"format_version": version, **content})
 
 
-def open_tensors(path: Path, framework: str = "pt") -> Any:
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def open_tensors(path: Path, framework: str = "pt", backend: str = "mmap") -> Any:
+    if not path.is_file():
+        raise InputError(f"{path} is missing: copy or download it again. nibble reads weights only from safetensors")
     try:
-        return safe_open(path, framework)
+        return safe_open(path, framework, backend=backend)
     except (OSError, SafetensorError) as error:
+        if isinstance(error, SafetensorError) and _is_lfs_pointer(path):
+            raise InputError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` there") from None
         raise InputError(f"{path} is not a whole safetensors file ({error}): copy or download it again") from None
 
 
-def read_tensors(path: Path) -> dict[str, Any]:
-    with open_tensors(path) as file:
-        return {name: file.get_tensor(name) for name in file.keys()}
+class TensorFile(Mapping[str, Any]):
+    """Each tensor is read when it is asked for, and nothing is kept."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = open_tensors(path, backend="pread")
+        self._names = dict.fromkeys(self._file.keys())
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        return self._file.get_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
+    """The file appears whole or not at all."""
+    from safetensors.torch import save_file
+
+    partial = path.with_suffix(".partial")
+    partial.touch()
+    mode = partial.stat().st_mode  # safetensors ignores the umask, and no other user could read its file.
+    save_file(tensors, partial, {"format": "pt"})
+    partial.chmod(mode)
+    flush_to_disk(partial)
+    partial.replace(path)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(64).startswith(b"version https://git-lfs")

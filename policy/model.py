@@ -1,29 +1,34 @@
 """transformers' model, with packed experts and LoRA."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from policy.adapter import Adapter
-from policy.base import Base, empty_model
+from policy.base import Base
 from policy.experts import RoutedExperts
-from policy.lora import Lora
-from policy.precision import Precision
+from policy.skeleton import empty_model, expert_modules, names_kept_in_fp32
 
 
-def load_model(base: Base, precision: Precision) -> Any:
-    """The frozen base. No expert is ever unpacked on the way."""
+def load_model(base: Base, dtype: torch.dtype, device_of: Callable[[str], Any] = lambda name: "cpu") -> Any:
+    """The frozen base, each part read straight to its device. No 4-bit expert is unpacked on the way."""
     model = empty_model(base.config)
-    for name in [name for name, _ in model.named_modules() if name.endswith(".mlp.experts")]:
-        model.set_submodule(name, base.read_experts(name, range(base.config.n_routed_experts)))
+    in_fp32 = names_kept_in_fp32(model)
+    for name in expert_modules(model):
+        model.set_submodule(name, base.read_experts(name, dtype=dtype).to(device_of(name)))
     weights = {
-        name: base.read(name).to(precision.of_weight(name), copy=True)
+        name: base.read(name).to(device_of(name), torch.float32 if name in in_fp32 else dtype)
         for name, shape in base.shapes.items()
         if len(shape) < 3
     }
     model.load_state_dict(model.state_dict() | weights, assign=True)
+    if base.config.tie_word_embeddings:
+        model.lm_head.weight = model.model.embed_tokens.weight
     # The frequencies are computed, not stored, so they are still on the meta device.
-    model.model.rotary_emb = type(model.model.rotary_emb)(base.config)
+    model.model.rotary_emb = type(model.model.rotary_emb)(base.config).to(model.model.embed_tokens.weight.device)
+    model.config.dtype = dtype
     return model.requires_grad_(False).eval()
 
 
@@ -31,16 +36,14 @@ def attach_adapter(model: nn.Module, adapter: Adapter) -> None:
     for name, lora in adapter.loras.items():
         parent_name, _, child = name.rpartition(".")
         parent = model.get_submodule(parent_name)
+        lora.to(next(iter(parent.state_dict().values())).device)
         if isinstance(parent, RoutedExperts):
-            parent.loras[child] = lora
-        else:
-            parent.set_submodule(child, _AdaptedLinear(parent.get_submodule(child), lora))
+            parent.attach(child, lora)
+        else:  # It stays an nn.Linear under its own name, for other libraries to find.
+            linear = parent.get_submodule(child)
+            linear.lora = lora
+            linear.register_forward_hook(_add_lora)
 
 
-class _AdaptedLinear(nn.Module):
-    def __init__(self, base: nn.Module, lora: Lora) -> None:
-        super().__init__()
-        self.base, self.lora = base, lora
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.base(x) + self.lora(x)
+def _add_lora(linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + linear.lora(inputs[0])

@@ -1,11 +1,13 @@
 """The recipe's `model` section."""
 
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 Target = Literal["attention", "mlp", "shared_experts", "experts"]
 TARGETS: tuple[Target, ...] = get_args(Target)
+Quant = Literal["auto", "nvfp4", "nf4", "none"]
 
 
 class Section(BaseModel):
@@ -28,7 +30,7 @@ class LoraSettings(Section):
     alpha: float = Field(default=32.0, gt=0)
     """The update is scaled by alpha / rank."""
     targets: tuple[Target, ...] = Field(default=TARGETS, min_length=1)
-    """The kinds of module to adapt. Each must match at least one."""
+    """The kinds of module to adapt. Each must match at least one. Left out, it is every kind that the base has."""
     experts: Literal["per_expert", "shared_outer"] = "per_expert"
     """`shared_outer` shares the gate/up A and the down B among a layer's routed experts."""
 
@@ -38,13 +40,27 @@ class LoraSettings(Section):
         return tuple(target for target in TARGETS if target in targets)
 
 
+@dataclass(frozen=True)
+class AdapterSpec:
+    """Which factors an adapter has. A recipe gives the settings, and an imported adapter may depart from them."""
+
+    settings: LoraSettings
+    modules: dict[str, tuple[int, float]] | None = None
+    """Each adapted module's rank and alpha. None is every module of the targets, with those of the settings."""
+    shares_gate_up_a: bool = True
+    """Whether routed experts train one A for gate and up, as PEFT does."""
+
+    def rank_and_alpha(self, module: str) -> tuple[int, float]:
+        return self.modules[module] if self.modules else (self.settings.rank, self.settings.alpha)
+
+
 class ModelSettings(Section):
     base: str = Field(min_length=1)
     """A hub id, a folder, or `tiny-glm`."""
     layers: int | None = Field(default=None, ge=1)
     """Keep only the first N layers."""
-    quant: Literal["auto", "nvfp4"] = "auto"
-    """The format of the routed experts. `auto` is as stored."""
+    quant: Quant = "auto"
+    """The format of the routed experts. `auto` is as stored, or NVFP4 if they are not stored in 4 bits."""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is a bf16 adapter with fp32 activations; the others set both."""
     warm_start: str | None = Field(default=None, min_length=1)

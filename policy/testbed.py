@@ -1,24 +1,22 @@
-"""`tiny-glm`: a small random model of GLM-5.2's architecture, written as ModelOpt would export it.
+"""`tiny-glm`: a small random model of GLM-5.2's architecture. It is made in bf16, and quantized like any other.
 
 Users' adapters depend on every weight and token here, so none of them may change.
 """
 
-import json
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import GlmMoeDsaConfig, PreTrainedTokenizerFast
 
-from policy import nvfp4
-from policy.base import expert_name, logical_shapes
+from policy.architectures import ARCHITECTURES
+from policy.drafts import write_folder
+from policy.files import write_tensors
 from policy.seeds import derive_seed
+from policy.skeleton import logical_shapes
 
 _SEED = 0
 # The base is frozen, so it must start large enough for an adapter to make confident logits.
@@ -44,8 +42,6 @@ _SHAPE: dict[str, Any] = dict(
     index_n_heads=32,  # With few heads, many scores are exactly 0 and the top-k is decided by ties.
     max_position_embeddings=65536,
 )
-# SGLang needs these, and transformers does not write them.
-_SERVING = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid", "num_nextn_predict_layers": 0}
 _MARIO_WORDS = [
     *("run", "jump", "walk", "wait", "left", "ground", "rising", "falling", ">"),
     *(f"speed:{speed}" for speed in range(-1, 5)),
@@ -57,45 +53,23 @@ _MARIO_WORDS = [
 
 
 def write_testbed(folder: Path) -> None:
-    """Make the folder whole or not at all, even if several processes try at once."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".draft-"))
-    try:
-        config = GlmMoeDsaConfig(**_SHAPE, **_SERVING, pad_token_id=0, bos_token_id=None, eos_token_id=1)  # type: ignore[arg-type]
-        write_checkpoint(draft, config, {name: _draw(name, shape) for name, shape in logical_shapes(config).items()})
-        _make_tokenizer().save_pretrained(draft)
-        draft.chmod(0o755)
-        draft.rename(folder)
-    except OSError:
-        if not folder.exists():
-            raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    write_folder(folder, {"testbed": _SEED}, _fill)
 
 
-def write_checkpoint(folder: Path, config: Any, weights: dict[str, Tensor]) -> None:
-    """Store tensors named as in `logical_shapes`: routed experts in NVFP4, the rest as they are."""
-    stored = {name: weight for name, weight in weights.items() if weight.ndim < 3}
-    ignored = sorted(name.removesuffix(".weight") for name, weight in stored.items() if weight.ndim == 2)
-    for name in weights.keys() - stored.keys():
-        # SGLang's Marlin kernel needs one global scale for an expert's gate and up.
-        sharing = {name.replace("gate_proj", "up_proj"), name.replace("up_proj", "gate_proj")}
-        for expert, weight in enumerate(weights[name]):
-            key = expert_name(name, expert)
-            stored[f"{key}_scale_2"] = nvfp4.global_scale_for(*(weights[other][expert] for other in sharing))
-            stored[key], stored[f"{key}_scale"] = nvfp4.encode(weight, stored[f"{key}_scale_2"])
-            stored[key.removesuffix("weight") + "input_scale"] = torch.tensor(1.0)
-    save_file(stored, folder / "model.safetensors", {"format": "pt"})
-
-    scheme = {"quant_algo": "NVFP4", "group_size": nvfp4.BLOCK}
-    described = json.loads(config.to_json_string()) | {
-        "architectures": ["GlmMoeDsaForCausalLM"],
-        "dtype": "bfloat16",
-        "quantization_config": {"quant_method": "modelopt", **scheme, "ignore": ignored},
-    }
-    legacy = {"quantization": {**scheme, "kv_cache_quant_algo": None, "exclude_modules": ignored}}
-    (folder / "config.json").write_text(json.dumps(described, indent=2))
-    (folder / "hf_quant_config.json").write_text(json.dumps(legacy, indent=2))
+def _fill(draft: Path) -> None:
+    keys = _SHAPE | ARCHITECTURES["glm_moe_dsa"].serving_keys | {"architectures": ["GlmMoeDsaForCausalLM"]}
+    keys |= {"dtype": "bfloat16", "num_nextn_predict_layers": 0, "pad_token_id": 0, "bos_token_id": None}
+    config = GlmMoeDsaConfig(**keys, eos_token_id=1)
+    tensors = {}
+    for name, shape in logical_shapes(config).items():
+        if len(shape) < 3:
+            tensors[name] = _draw(name, shape)
+        else:
+            experts = enumerate(_draw(name, shape))
+            tensors |= {ARCHITECTURES["glm_moe_dsa"].expert_name(name, index): one.clone() for index, one in experts}
+    write_tensors(draft / "model.safetensors", tensors)
+    config.save_pretrained(draft)
+    _make_tokenizer().save_pretrained(draft)
 
 
 def _draw(name: str, shape: tuple[int, ...]) -> Tensor:

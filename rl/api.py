@@ -5,19 +5,21 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from policy.adapter_files import read_settings, with_warm_start_settings
+from policy.adapter_files import read_spec
 from policy.errors import InputError
-from policy.files import read_json
-from policy.locate import locate_base
-from rl.checkpoints import model_identity, newest_checkpoint
+from policy.prepare import check_warm_start, prepare_base, with_lora_resolved
+from policy.progress import show_logs
+from policy.settings import Quant
+from policy.source import find_source
+from rl.checkpoints import check_trained_on, newest_checkpoint
 from rl.cluster import is_ray_job, ray_cluster
-from rl.display import print_summary, show_logs
+from rl.display import print_summary
 from rl.jsonl import read_rows, token_ids
 from rl.process import prepare_model_process
 from rl.recipe import load_recipe, with_absolute_paths
-from rl.run_folder import RunFolder
+from rl.run_folder import RunFolder, newest_adapter
 from rl.schema import STAGES, Recipe
 from rl.sft_data import read_sft_data
 from rl.steps import has_reached_target, steps_left
@@ -40,9 +42,8 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
     settings = _resolve_for_training(typed)
     sft_rows = []
     if settings.sft and settings.sft.steps and settings.sft.data:
-        sft_rows = read_sft_data(
-            Path(settings.sft.data), locate_base(settings.model.base), settings.trainer.token_budget
-        )
+        base = find_source(settings.model.base, settings.model.layers)
+        sft_rows = read_sft_data(Path(settings.sft.data), base.folder, settings.trainer.token_budget)
 
     folder = RunFolder(settings)
     with folder.opened():
@@ -51,6 +52,9 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
         if any([steps_left(settings, folder, stage) for stage in STAGES]):
             from rl.launch import launch
 
+            if folder.checkpoint is None:
+                check_warm_start(settings.model)
+            prepare_base(settings.model)  # Here, where its progress shows.
             launch(settings, folder, sft_rows)
         else:
             log.info(
@@ -62,6 +66,23 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
     print_summary(folder.rows, folder.path / "adapter", video if video and video.exists() else None)
 
 
+def load(
+    base: str | os.PathLike[str],
+    quant: Quant = "auto",
+    adapter: str | os.PathLike[str] | None = None,
+    dtype: Any = None,
+    device_map: Any = None,
+) -> Any:
+    """A transformers causal LM, all frozen, whose routed experts are in 4 bits. Gradients flow through it.
+
+    `base`, `quant` and `adapter` are as a recipe's `model.base`, `model.quant` and `model.warm_start`. `dtype` is
+    that of everything else: by default fp32 on a CPU, and bf16 on a GPU. `device_map` is as in transformers.
+    """
+    from policy import library
+
+    return library.load(base, quant, adapter, dtype, device_map)
+
+
 def evaluate(recipe: str, overrides: Sequence[str], episodes: int | None, video: Path | None) -> dict[str, float]:
     """Play with the run's newest adapter."""
     settings = with_absolute_paths(load_recipe(recipe, overrides))
@@ -70,12 +91,10 @@ def evaluate(recipe: str, overrides: Sequence[str], episodes: int | None, video:
         raise InputError("there is nothing to play: set env.id, and --episodes above 0")
     if video and (video.suffix.lower() != ".gif" or video.is_dir() or not video.parent.is_dir()):
         raise InputError(f"cannot write a video to {video}: name a .gif file in a folder that exists")
-    adapter = Path(settings.run_dir) / "adapter"
-    if not adapter.exists():
-        raise InputError(f"{settings.run_dir} has no adapter yet: run `nibble train` first, or correct run_dir")
-    model = settings.model.model_copy(update={"lora": read_settings(adapter)})
-    if checkpoint := newest_checkpoint(adapter.parent):
-        checkpoint.check_identity(model_identity(model))
+    adapter = newest_adapter(Path(settings.run_dir))
+    model = settings.model.model_copy(update={"lora": read_spec(adapter).settings, "warm_start": str(adapter)})
+    check_trained_on(adapter.parent, model)
+    prepare_base(model)
 
     from rl.actors import Rollouts, wait_until_started
     from rl.evaluation import evaluation_metrics, film_best, play_evaluation
@@ -98,9 +117,10 @@ def score(
     """For each line of `tokens`, the log-probability of every token after the first."""
     settings = with_absolute_paths(load_recipe(recipe, overrides))
     prepare_model_process()
-    model = with_warm_start_settings(settings.model)
-    vocabulary = read_json(locate_base(model.base) / "config.json")["vocab_size"]
+    model = with_lora_resolved(settings.model)
+    vocabulary = find_source(model.base, model.layers).config["vocab_size"]
     sequences = read_rows(tokens, lambda row: token_ids(row, vocabulary))
+    check_warm_start(model)
     if side == "trainer":
         from trainer.trainer import Trainer
 
@@ -120,5 +140,5 @@ def _resolve_for_training(recipe: Recipe) -> Recipe:
     if model.warm_start and (checkpoint := newest_checkpoint(Path(recipe.run_dir))):
         checkpoint.check_whole()  # It stands in for the warm start, which may be gone by now.
         model = model.model_copy(update={"warm_start": str(checkpoint.folder / "adapter")})
-    lora = with_warm_start_settings(model).lora
+    lora = with_lora_resolved(model).lora
     return recipe.model_copy(update={"model": recipe.model.model_copy(update={"lora": lora})})

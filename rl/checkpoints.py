@@ -1,6 +1,5 @@
 """Checkpoints: folders that appear whole or not at all."""
 
-import os
 import re
 import shutil
 from collections.abc import Callable
@@ -8,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from policy.adapter_files import read_settings
+from policy.adapter_files import read_spec
 from policy.errors import InputError
-from policy.files import open_tensors, read_json, read_versioned, write_versioned
-from policy.locate import fingerprint, locate_base
+from policy.files import flush_to_disk, open_tensors, read_versioned, write_versioned
+from policy.prepare import expert_format
 from policy.settings import ModelSettings
+from policy.source import find_source
 from rl.schema import STAGES, Stage
 
 FORMAT_VERSION = 1
@@ -23,12 +23,14 @@ _CONFIG = "config."
 def model_identity(model: ModelSettings) -> dict[str, Any]:
     """What a stored adapter is bound to."""
     lora = {f"model.lora.{key}": value for key, value in model.lora.model_dump(mode="json").items()}
-    base = locate_base(model.base)
-    config = read_json(base / "config.json")
-    described = {
-        f"{_CONFIG}{key}": config[key] for key in config.keys() - {"transformers_version", "quantization_config"}
+    source = find_source(model.base, model.layers)
+    base = {
+        "model.layers": model.layers,
+        "model.base": source.fingerprint(),
+        "model.quant": expert_format(source, model.quant),
     }
-    return {"model.base": fingerprint(base), "model.layers": model.layers, **lora, **dict(sorted(described.items()))}
+    config = {f"{_CONFIG}{key}": value for key, value in sorted(source.config.items()) if key != "transformers_version"}
+    return base | lora | config
 
 
 def progress_key(stage: Stage, step: int) -> tuple[int, int]:
@@ -77,6 +79,11 @@ def newest_checkpoint(run_dir: Path) -> Checkpoint | None:
     return next(reversed(list_checkpoints(run_dir / "checkpoints")), None)
 
 
+def check_trained_on(run_dir: Path, model: ModelSettings) -> None:
+    if checkpoint := newest_checkpoint(run_dir):
+        checkpoint.check_identity(model_identity(model))
+
+
 def write_checkpoint(
     root: Path, stage: Stage, step: int, identity: dict[str, Any], fill: Callable[[Path], None]
 ) -> Checkpoint:
@@ -97,16 +104,8 @@ def prune_checkpoints(root: Path, keep: int) -> None:
         shutil.rmtree(checkpoint.folder.rename(_fresh_scratch(root)))  # Half deleted, it must not pass for whole.
 
 
-def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _check_files(folder: Path) -> None:
-    read_settings(folder / "adapter")
+    read_spec(folder / "adapter")
     open_tensors(folder / "optimizer.safetensors", "numpy")
 
 

@@ -10,8 +10,10 @@ from typing import Annotated, Literal
 
 import typer
 
+from policy import prepare
 from policy.errors import CheckFailed, InputError
-from rl import api
+from policy.progress import show_logs
+from rl import api, export
 from rl.display import print_table
 
 app = typer.Typer(
@@ -23,6 +25,8 @@ app = typer.Typer(
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe: mario-tiny.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as dapo.lr=1e-4.")]
+Destination = Annotated[Path, typer.Argument(metavar="DST", help="A new folder. It appears only once it is whole.")]
+_GOES_ON = "interrupted: the same command goes on from here"
 
 
 @app.command()
@@ -62,8 +66,37 @@ def score(
             print(json.dumps({"logprobs": logprobs}))
 
 
+@app.command()
+def quantize(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A folder or a hub id, in bf16, fp16, fp32 or FP8.")],
+    destination: Destination,
+    form: Annotated[Literal["nvfp4", "nf4"], typer.Option("--format", help="SGLang serves only nvfp4.")] = "nvfp4",
+    device: Annotated[
+        str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")
+    ] = None,
+) -> None:
+    """Write a base whose routed experts are in 4 bits."""
+    with _exit_status(interrupted=_GOES_ON):
+        prepare.quantize(source, destination, form, device)
+    print(destination)
+
+
+@app.command("export")
+def export_adapter(
+    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR")],
+    destination: Destination,
+    layout: Annotated[export.Layout, typer.Option("--as", help="An adapter for PEFT or SGLang, or a whole model.")],
+    base: Annotated[str | None, typer.Option(help="Where the run's base is now, if it has moved.")] = None,
+) -> None:
+    """Write the run's newest adapter for other tools."""
+    with _exit_status(interrupted=_GOES_ON):
+        export.export(run_dir, destination, layout, base)
+    print(destination)
+
+
 @contextmanager
 def _exit_status(interrupted: str = "interrupted") -> Iterator[None]:
+    show_logs()
     try:
         yield
     except (InputError, CheckFailed) as error:

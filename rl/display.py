@@ -12,22 +12,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.table import Table
 
-_stderr = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+from policy.progress import stderr
+
 _PACE_WINDOW = 10
 
 log = logging.getLogger("nibble")
-
-
-class _ConsoleHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _stderr.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
-
-
-def show_logs() -> None:
-    if not log.handlers:
-        log.addHandler(_ConsoleHandler())
-        log.setLevel(logging.INFO)
-        log.propagate = False
 
 
 class StepDisplay:
@@ -40,7 +29,7 @@ class StepDisplay:
             MofNCompleteColumn(),
             TextColumn("{task.fields[text]}"),
         )
-        self._bars = Progress(*columns, console=_stderr, auto_refresh=False, disable=not _stderr.is_terminal)
+        self._bars = Progress(*columns, console=stderr, auto_refresh=False, disable=not stderr.is_terminal)
         self._tasks: dict[str, TaskID] = {}
 
     @contextmanager
@@ -58,7 +47,7 @@ class StepDisplay:
         pace = fmean(recent["perf/step_time"] for recent in rows[-_PACE_WINDOW:])
         parts.append("done" if is_last else f"at most {timedelta(seconds=round(pace * (steps - step)))} left")
         text = "  ".join(parts)
-        if not _stderr.is_terminal:
+        if not stderr.is_terminal:
             log.info(f"{stage} step {step}/{steps}  {text}")
             return
         if stage not in self._tasks:

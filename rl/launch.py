@@ -23,7 +23,9 @@ def launch(recipe: Recipe, folder: RunFolder, sft_rows: Sequence[Sample]) -> Non
     with ExitStack() as stack:
         log.info(f"starting the trainer and loading {recipe.model.base}, on the CPU")
         stack.enter_context(ray_cluster())
-        model = recipe.model.model_copy(update={"warm_start": None}) if folder.checkpoint else recipe.model
+        model = recipe.model
+        if folder.checkpoint:  # Its adapter says which factors there are. The recipe's warm start may be gone.
+            model = model.model_copy(update={"warm_start": str(folder.path / "adapter")})
         marker = folder.path / "run.json"
         trainer = RemoteTrainer(stack, marker, model, recipe.trainer, recipe.seed)
         rollouts = Rollouts(stack, marker, model, recipe.env, recipe.rollout) if recipe.env and recipe.plays else None

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from policy.errors import InputError
-from policy.locate import TESTBED
+from policy.source import TESTBED
 from rl.schema import Recipe
 
 

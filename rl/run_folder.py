@@ -12,10 +12,9 @@ from typing import Any
 import yaml
 
 from policy.errors import InputError
-from policy.files import read_versioned, write_versioned
+from policy.files import flush_to_disk, read_versioned, write_versioned
 from rl.checkpoints import (
     Checkpoint,
-    flush_to_disk,
     model_identity,
     newest_checkpoint,
     progress_key,
@@ -30,6 +29,12 @@ _CONTENTS = ("recipe.yaml", "metrics.jsonl", "episodes", "checkpoints", "adapter
 
 Row = dict[str, Any]
 """A line of metrics.jsonl."""
+
+
+def newest_adapter(run_dir: Path) -> Path:
+    if not (run_dir / "adapter").exists():
+        raise InputError(f"{run_dir} has no adapter yet: run `nibble train` first, or correct run_dir")
+    return run_dir / "adapter"
 
 
 class RunFolder:
@@ -54,6 +59,7 @@ class RunFolder:
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Hold the folder for training, with its contents taken back to the last checkpoint."""
+        is_new = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("w")
@@ -75,7 +81,12 @@ class RunFolder:
             self._replace("run.json", lambda draft: write_versioned(draft, FORMAT_VERSION, {"id": self.run_id}))
             (self.path / "episodes").mkdir(exist_ok=True)
             self._rewind()
-            yield
+            try:
+                yield
+            except InputError:
+                if is_new and not self.rows:  # A run that was refused leaves nothing behind.
+                    shutil.rmtree(self.path, ignore_errors=True)
+                raise
 
     def recipe_changes(self) -> list[str]:
         """How the recipe differs from the one that the stored run was last trained with."""

@@ -16,6 +16,7 @@ from policy.errors import CheckFailed
 from policy.messages import Ids
 from policy.model import attach_adapter, load_model
 from policy.precision import PRECISIONS
+from policy.prepare import prepare_base
 from policy.seeds import SEED_LIMIT, derive_seed
 from policy.settings import ModelSettings
 from rollout.engine import Reply, Request, Sampling
@@ -27,9 +28,9 @@ class EmbeddedEngine:
     """Holds one adapter version at a time."""
 
     def __init__(self, settings: ModelSettings) -> None:
-        base, precision = Base(settings.base, settings.layers), PRECISIONS[settings.dtype]
-        self.adapter = Adapter(base, settings.lora, precision.adapter)
-        self.model = load_model(base, precision)
+        base, precision = Base(prepare_base(settings)), PRECISIONS[settings.dtype]
+        self.adapter = Adapter.of(base, settings, precision.adapter)
+        self.model = load_model(base, precision.activations)
         attach_adapter(self.model, self.adapter)
         self._loaded: str | None = None
 

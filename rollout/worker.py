@@ -5,10 +5,10 @@ from contextlib import closing
 from pathlib import Path
 
 from policy.errors import CheckFailed, InputError
-from policy.locate import locate_base
 from policy.messages import AdapterVersion, Ids
 from policy.seeds import derive_seed
 from policy.settings import ModelSettings
+from policy.source import find_source
 from rollout import video
 from rollout.dialogue import Dialogue
 from rollout.embedded import EmbeddedEngine
@@ -24,7 +24,7 @@ class RolloutWorker:
     def __init__(self, model: ModelSettings, env: EnvSettings, settings: RolloutSettings) -> None:
         self._env_settings, self._history, self._is_bf16 = env, settings.history, model.dtype == "bf16"
         self._envs: list[TextEnv] = [make_env(env)]  # A bad environment shows before the long load.
-        self._dialogue = Dialogue(locate_base(model.base))
+        self._dialogue = Dialogue(find_source(model.base, model.layers).folder)
         self._sampling = Sampling(settings.temperature, settings.max_tokens, self._dialogue.stop_ids)
         self.engine: Engine = EmbeddedEngine(model)
         self._proved: str | None = None

@@ -1,7 +1,7 @@
 """Trainers, engines and samples for tests that run in one process."""
 
-from policy.adapter_files import with_warm_start_settings
 from policy.messages import Sample
+from policy.prepare import prepare_base, with_lora_resolved
 from policy.settings import ModelSettings
 from rollout.embedded import EmbeddedEngine
 from trainer.settings import TrainerSettings
@@ -9,7 +9,12 @@ from trainer.trainer import Trainer
 
 
 def model_settings(base="tiny-glm", warm_start=None, **keys):
-    return with_warm_start_settings(ModelSettings(base=str(base), warm_start=warm_start and str(warm_start), **keys))
+    return with_lora_resolved(ModelSettings(base=str(base), warm_start=warm_start and str(warm_start), **keys))
+
+
+def tiny_glm():
+    """The folder of the testbed in NVFP4."""
+    return prepare_base(model_settings()).folder
 
 
 def make_trainer(settings, token_budget=8192):

@@ -72,9 +72,8 @@ def test_an_adapter_of_another_model_is_refused(oracle):
 @pytest.mark.parametrize(
     ("option", "value"),
     [
-        ("use_rslora", True),
         ("use_dora", True),
-        ("alpha_pattern", {"o_proj": 3}),
+        ("lora_bias", True),
         ("modules_to_save", ["lm_head"]),
         ("init_lora_weights", "pissa"),
         ("an_option_of_the_future", 1),

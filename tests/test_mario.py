@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 import nibble  # noqa: F401
 from envs.mario.env import ACTIONS
-from policy.locate import locate_base
+from tests.builders import tiny_glm
 
 WINNING_SEED = 9
 
@@ -118,7 +118,7 @@ def test_the_words_describe_world_1_1():
 
 
 def test_tiny_glm_has_a_token_for_each_word():
-    tokenizer = AutoTokenizer.from_pretrained(locate_base("tiny-glm"))
+    tokenizer = AutoTokenizer.from_pretrained(tiny_glm())
     env = make()
     texts = {step[0] for seed in (WINNING_SEED, 6, 1) for step in teacher_episode(env, seed)}
     assert all(len(tokenizer.encode(text)) == 10 and text in env.observation_space for text in texts)

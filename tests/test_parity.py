@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from typer.testing import CliRunner
 
 from policy.adapter_files import read_adapter
-from policy.locate import locate_base
 from policy.messages import Sample
 from policy.settings import TARGETS
 from rl.cli import app
 from rollout.engine import Request, Sampling
-from tests.builders import engine_like, gradients_of, make_trainer, model_settings, whole
+from tests.builders import engine_like, gradients_of, make_trainer, model_settings, tiny_glm, whole
 from tests.oracle import TOP_K, logprobs_of, random_ids, stock_model_of
 from trainer.settings import DapoUpdateSettings
 
@@ -43,7 +42,7 @@ class TestScore:
         check_score(tmp_path, side, oracle.peft, f"model.base={oracle.base}", f"model.warm_start={oracle.adapter}")
 
     def test_tiny_glm(self, tmp_path, side):
-        check_score(tmp_path, side, stock_model_of(locate_base("tiny-glm")))
+        check_score(tmp_path, side, stock_model_of(tiny_glm()))
 
     def test_first_layers(self, oracle, tmp_path, side):
         truncated = stock_model_of(oracle.base)

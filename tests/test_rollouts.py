@@ -5,7 +5,6 @@ import torch
 from transformers import AutoTokenizer
 
 from policy.errors import InputError
-from policy.locate import locate_base
 from policy.settings import TARGETS
 from rl.advantages import with_advantages
 from rollout.engine import Reply
@@ -13,7 +12,7 @@ from rollout.episodes import Episode, EpisodeSeeds, Turn, mean_info
 from rollout.groups import collect_groups, group_seeds
 from rollout.settings import EnvSettings, GroupSettings, RolloutSettings
 from rollout.worker import RolloutWorker
-from tests.builders import make_trainer, model_settings
+from tests.builders import make_trainer, model_settings, tiny_glm
 from tests.toy_envs import env_id
 
 
@@ -32,7 +31,7 @@ def make_worker(trainer, env=None, **keys):
 
 @pytest.mark.parametrize(("history", "shown", "samples"), [(0, [0, 0, 0], 3), (1, [0, 1, 1], 2), ("all", [0, 1, 2], 1)])
 def test_the_trainer_gets_the_ids_that_the_engine_saw_and_sampled(trainer, history, shown, samples):
-    tokenizer = AutoTokenizer.from_pretrained(locate_base("tiny-glm"))
+    tokenizer = AutoTokenizer.from_pretrained(tiny_glm())
     episodes = make_worker(trainer, history=history, max_tokens=4).play(group_seeds(4, "test"), "v1")
     # Some replies are broken UTF-8, so tokenizing their text again would give other ids.
     assert any(tuple(tokenizer.encode(t.action)) != t.reply.ids for episode in episodes for t in episode.turns)
@@ -101,7 +100,7 @@ def test_drawing_ends_after_max_rounds_and_can_be_turned_off():
 
 @pytest.mark.parametrize(("max_tokens", "ending"), [(1, ""), (5, "<eos>")])
 def test_a_teachers_reply_is_what_the_engine_could_have_sampled(trainer, max_tokens, ending):
-    tokenizer = AutoTokenizer.from_pretrained(locate_base("tiny-glm"))
+    tokenizer = AutoTokenizer.from_pretrained(tiny_glm())
     (episode,) = make_worker(trainer, max_tokens=max_tokens).demonstrate([EpisodeSeeds(3, 0)])
     for turn in episode.turns:
         assert tokenizer.decode(turn.reply.ids) == turn.observation.split()[1] + ending

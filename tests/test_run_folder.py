@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 
 from policy.adapter_files import read_adapter, write_adapter
 from policy.errors import InputError
-from policy.locate import locate_base
-from policy.settings import LoraSettings
+from policy.settings import AdapterSpec, LoraSettings
+from policy.source import find_source
 from rl.recipe import load_recipe
 from rl.run_folder import RunFolder
 from rl.steps import steps_left
@@ -21,7 +21,7 @@ def recipe_for(tmp_path, *overrides):
 
 def take_step(folder, stage, step, save=True, x=0):
     def fill(draft):
-        write_adapter(draft / "adapter", LoraSettings(), {f"{stage} {step}": torch.ones(4)})
+        write_adapter(draft / "adapter", AdapterSpec(LoraSettings()), {f"{stage} {step}": torch.ones(4)})
         save_file({}, draft / "optimizer.safetensors")
 
     folder.append({"stage": stage, "step": step, "x": x})
@@ -79,7 +79,7 @@ def test_a_damaged_checkpoint_is_named_and_does_not_replace_the_adapter(tmp_path
 
 
 def test_a_base_may_move_but_its_config_may_not_change(tmp_path, interrupted):
-    config = shutil.copytree(locate_base("tiny-glm"), tmp_path / "moved") / "config.json"
+    config = shutil.copytree(find_source("tiny-glm").folder, tmp_path / "moved") / "config.json"
     recipe = recipe_for(tmp_path, f"model.base={config.parent}")
     assert RunFolder(recipe).checkpoint == interrupted.checkpoint
     config.write_text(json.dumps(json.loads(config.read_text()) | {"index_topk": 8}))
@@ -97,7 +97,9 @@ def test_the_target_needs_its_mean_over_enough_dapo_steps(tmp_path):
     assert left == [9, 8, 7, 0]
 
 
-@pytest.mark.parametrize("override", ["model.lora.rank=4", "model.lora.alpha=1", "model.layers=1", "model.base"])
+@pytest.mark.parametrize(
+    "override", ["model.lora.rank=4", "model.lora.alpha=1", "model.layers=1", "model.quant=nf4", "model.base"]
+)
 def test_a_resume_with_another_model_is_refused(tmp_path, interrupted, oracle, override):
     override += f"={oracle.base}" * (override == "model.base")
     with pytest.raises(InputError, match=f"trained with {override.partition('=')[0]}"):

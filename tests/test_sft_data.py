@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from policy.errors import InputError
-from policy.locate import locate_base
 from policy.messages import Sample
 from rl.sft_data import read_sft_data, sft_batch
+from tests.builders import tiny_glm
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -22,7 +22,7 @@ CHAT = [
 def read(tmp_path, *rows, base=None):
     path = tmp_path / "data.jsonl"
     path.write_text("\r\n\r\n".join(row if isinstance(row, str) else json.dumps(row) for row in rows), "utf-8-sig")
-    return read_sft_data(path, base or locate_base("tiny-glm"), token_budget=100)
+    return read_sft_data(path, base or tiny_glm(), token_budget=100)
 
 
 def test_rows_of_ids_need_no_tokenizer(tmp_path, oracle):
@@ -31,13 +31,13 @@ def test_rows_of_ids_need_no_tokenizer(tmp_path, oracle):
 
 
 def test_only_the_completion_and_its_end_carry_a_loss(tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(locate_base("tiny-glm"))
+    tokenizer = AutoTokenizer.from_pretrained(tiny_glm())
     (sample,) = read(tmp_path, {"prompt": "gap:1 >", "completion": "jump"})
     assert (tokenizer.decode(sample.ids), sample.targets) == ("gap:1 >jump<eos>", (2, 3))
 
 
 def test_messages_go_through_the_chat_template_and_train_only_the_assistant(tmp_path):
-    base = shutil.copytree(locate_base("tiny-glm"), tmp_path / "base")
+    base = shutil.copytree(tiny_glm(), tmp_path / "base")
     (base / "chat_template.jinja").write_text(
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}<eos>;{% endfor %}"
         "{% if add_generation_prompt %}[assistant]{% endif %}"

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from safetensors.torch import save_file
 from torch import Tensor
 
 from policy.adapter import Adapter
 from policy.adapter_files import read_adapter, write_adapter
 from policy.base import Base
 from policy.errors import CheckFailed
-from policy.files import read_tensors
+from policy.files import TensorFile, write_tensors
 from policy.messages import AdapterVersion, Ids, Probe, Sample
 from policy.precision import PRECISIONS
+from policy.prepare import prepare_base
 from policy.seeds import derive_seed
 from policy.settings import ModelSettings, Target
 from trainer.batching import Pack, pack_samples
@@ -39,10 +39,8 @@ class Trainer:
     def __init__(self, model: ModelSettings, settings: TrainerSettings, seed: int) -> None:
         join_single_rank()
         self._token_budget, self._seed, self._warm_start = settings.token_budget, seed, model.warm_start
-        base, precision = Base(model.base, model.layers), PRECISIONS[model.dtype]
-        self.adapter = Adapter(base, model.lora, precision.adapter)
-        if model.warm_start:  # Before the long load.
-            self.adapter.check(read_adapter(Path(model.warm_start)), f"adapter {model.warm_start}")
+        base, precision = Base(prepare_base(model)), PRECISIONS[model.dtype]
+        self.adapter = Adapter.of(base, model, precision.adapter)  # A bad warm start shows before the long load.
         self.model = build_model(base, precision, self.adapter)
         self.model.config.finalize_model_grads_func = finalize_model_grads
         ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
@@ -77,14 +75,14 @@ class Trainer:
                 raise CheckFailed(f"{name} gets no gradient, so it would never learn: leave out its LoRA target")
 
     def save(self, folder: Path) -> None:
-        write_adapter(folder / "adapter", self.adapter.settings, self.adapter.parameters())
-        save_file(self.optimizer.state(), folder / "optimizer.safetensors")
+        write_adapter(folder / "adapter", self.adapter.spec, self.adapter.parameters())
+        write_tensors(folder / "optimizer.safetensors", self.optimizer.state())
 
     def restore(self, folder: Path, settings: StageSettings) -> None:
         """Go on with the stage that was saved in `folder`."""
         self.start_stage(settings)
         self.load_adapter(read_adapter(folder / "adapter"), f"checkpoint {folder}")
-        self.optimizer.load_state(read_tensors(folder / "optimizer.safetensors"), f"checkpoint {folder}")
+        self.optimizer.load_state(TensorFile(folder / "optimizer.safetensors"), f"checkpoint {folder}")
 
     def describe_adapter(self, name: str) -> AdapterVersion:
         def probe() -> tuple[float, ...]:

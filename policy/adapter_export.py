@@ -1,0 +1,103 @@
+"""Writing an adapter for PEFT and for SGLang."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from policy.adapter import Adapter
+from policy.adapter_files import read_adapter
+from policy.base import Base
+from policy.errors import InputError
+from policy.files import write_json, write_tensors
+from policy.names import factor_name, fused_name, target_of
+from policy.peft_files import CONFIG, PREFIX, WEIGHTS
+from policy.settings import AdapterSpec
+
+Factors = dict[str, tuple[Tensor, Tensor]]
+"""Each module's A and B."""
+
+
+def read_factors(folder: Path) -> Factors:
+    tensors = read_adapter(folder)
+    if not tensors:
+        raise InputError(f"adapter {folder} holds no tensors: restore it from the run's checkpoints")
+    modules = dict.fromkeys(name.rsplit(".", 2)[0] for name in tensors)
+    for name in (factor_name(module, letter) for module in modules for letter in "AB"):
+        if name not in tensors or not tensors[name].isfinite().all():
+            raise InputError(f"adapter {folder} has no finite {name}: restore it from the run's checkpoints")
+    return {module: (tensors[factor_name(module, "A")], tensors[factor_name(module, "B")]) for module in modules}
+
+
+def write_for_peft(folder: Path, spec: AdapterSpec, factors: Factors, base: str) -> None:
+    """Every value is written as it is. What experts share is repeated for each."""
+    linears = [module for module in factors if target_of(module) != "experts"]
+    parameters = list(dict.fromkeys(fused_name(module) for module in factors if module not in linears))
+    stored = {module: factors[module] for module in linears}
+    sizes = {module: spec.rank_and_alpha(module) for module in linears}
+    for parameter in parameters:
+        experts = parameter.rpartition(".")[0]
+        is_inner = parameter.endswith("gate_up_proj") and f"{experts}.down_proj" in parameters
+        a, b, alpha = _fuse(parameter, spec, factors)
+        stored[experts + ".base_layer" * is_inner] = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+        sizes[parameter] = a.shape[1], alpha
+
+    (rank, alpha), _ = Counter(sizes.values()).most_common(1)[0]
+    config = {
+        "target_modules": linears,
+        "target_parameters": parameters or None,
+        "rank_pattern": {re.escape(key): size[0] for key, size in sizes.items() if size[0] != rank},
+        "alpha_pattern": {re.escape(key): _plain(size[1]) for key, size in sizes.items() if size[1] != alpha},
+    }
+    _write(folder, stored, rank, alpha, base, config)
+
+
+def write_for_sglang(folder: Path, spec: AdapterSpec, factors: Factors, base: str) -> None:
+    """Routed experts stay stacked, as nibble holds them. The adapter must be regular."""
+    leaves = sorted({module.rpartition(".")[2] for module in factors})
+    _write(folder, factors, spec.settings.rank, spec.settings.alpha, base, {"target_modules": leaves})
+
+
+def regularized(base: Base, spec: AdapterSpec, factors: Factors) -> tuple[AdapterSpec, Factors]:
+    """The same function, with one rank and one alpha on every module of the targets: all that SGLang understands."""
+    rank = max(a.shape[-2] for a, _ in factors.values())
+    scale = spec.settings.alpha / spec.settings.rank
+    regular = AdapterSpec(spec.settings.model_copy(update={"rank": rank, "alpha": scale * rank}))
+    padded: Factors = {name: (z.a.data, z.b.data) for name, z in Adapter(base, regular, torch.float32).loras.items()}
+    for module, (a, b) in factors.items():
+        own_rank, own_alpha = spec.rank_and_alpha(module)
+        b = b.float() * (own_alpha / own_rank / scale)
+        padded[module] = F.pad(a.float(), (0, 0, 0, rank - own_rank)), F.pad(b, (0, rank - own_rank))
+    return regular, padded
+
+
+def _fuse(parameter: str, spec: AdapterSpec, factors: Factors) -> tuple[Tensor, Tensor, float]:
+    """A `[experts, rank, in]`, B `[experts, out, rank]` and alpha, for one of transformers' fused parameters."""
+    modules = [module for module in factors if fused_name(module) == parameter]
+    experts = max(len(factor) for factor in factors[modules[0]])
+    a, b = ([factors[module][side].expand(experts, -1, -1) for module in modules] for side in (0, 1))
+    rank, alpha = spec.rank_and_alpha(modules[0])
+    if len(modules) == 1 or spec.shares_gate_up_a:
+        return a[0], torch.cat(b, dim=1), alpha
+    # Two As need twice the rank, with each B reading only its own half.
+    return torch.cat(a, dim=1), torch.cat([F.pad(b[0], (0, rank)), F.pad(b[1], (rank, 0))], dim=1), 2 * alpha
+
+
+def _write(folder: Path, factors: Factors, rank: int, alpha: float, base: str, config: dict[str, Any]) -> None:
+    tensors = {
+        PREFIX + factor_name(module, letter): factor.clone(memory_format=torch.contiguous_format)
+        for module, pair in factors.items()
+        for letter, factor in zip("AB", pair, strict=True)
+    }
+    write_tensors(folder / WEIGHTS, tensors)
+    common = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "inference_mode": True}
+    write_json(folder / CONFIG, common | {"r": rank, "lora_alpha": _plain(alpha), "bias": "none"} | config)
+
+
+def _plain(alpha: float) -> float:
+    """Some readers want a whole alpha to be an integer."""
+    return int(alpha) if float(alpha).is_integer() else alpha
