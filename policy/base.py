@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from policy.encodings import FLOATS, PLAIN, Plain, Shape, encoding_of
+from policy.encodings import FLOATS, PLAIN, Headers, Plain, Shape, encoding_of
 from policy.errors import InputError
 from policy.experts import RoutedExperts
 from policy.files import open_tensors
 from policy.names import PROJECTIONS, fused_name
-from policy.skeleton import logical_shapes, make_config
+from policy.skeleton import empty_model, logical_shapes, make_config, names_kept_in_fp32
 from policy.source import Source
 from policy.stacks import DenseStack, Stack
 
@@ -43,7 +43,8 @@ class Base:
         self.config: Any = make_config(copy.deepcopy(source.config), source.name)
         if "lm_head.weight" in source.tensor_names:  # transformers too prefers a stored head to a tied one.
             self.config.tie_word_embeddings = False
-        self.shapes = logical_shapes(self.config)
+        skeleton = empty_model(self.config)
+        self.shapes, self._in_fp32 = logical_shapes(skeleton), names_kept_in_fp32(skeleton)
         # Read without mapping, or every page that was touched would count towards this process.
         self._paths = {open_tensors(path, backend="pread"): path for path in source.files}
         self._files = {name: file for file in self._paths for name in file.keys() if name in source.tensor_names}
@@ -71,6 +72,9 @@ class Base:
         return RoutedExperts(
             {name: self._read_stack(f"{module}.{name}.weight", experts, dtype) for name in PROJECTIONS}
         )
+
+    def dtype_of(self, name: str, usual: torch.dtype) -> torch.dtype:
+        return torch.float32 if name in self._in_fp32 else usual
 
     def is_quantized(self, name: str) -> bool:
         return self._stored[name][0].encoding is not PLAIN
@@ -139,7 +143,7 @@ class Base:
         return _Stored(name, shape, self._quantized if len(shape) > 1 and (has_scales or has_codes) else PLAIN)
 
     def _check_headers(self) -> None:
-        expected = {}
+        expected: Headers = {}
         for stored in (stored for found in self._stored.values() for stored in found):
             if misfit := stored.encoding.misfit(stored.shape):
                 raise InputError(f"{self.name}: {stored.name} is {list(stored.shape)}, and {misfit}: {_MEND}")

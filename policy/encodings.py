@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 Parts = Mapping[str, Tensor]
 """By suffix."""
 Headers = dict[str, tuple[Shape, tuple[str, ...]]]
-"""By suffix, the shape and the safetensors types allowed."""
+"""By suffix or by name, the shape and the safetensors types allowed."""
 FLOATS = ("BF16", "F16", "F32")
 
 

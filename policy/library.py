@@ -47,10 +47,9 @@ def load(base: Any, quant: Any, adapter: Any, dtype: Any, device_map: Any) -> An
         model.requires_grad_(False)
     if (checkpoint.source.folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(checkpoint.source.folder)
-    if len({str(device) for device in devices.values()}) > 1:
-        dispatch_model(
-            model, devices, main_device="cpu"
-        )  # So that a layer on the CPU runs there, and is not offloaded.
+    if len(set(devices.values())) > 1:
+        # With another main device, a layer on the CPU would be offloaded there, and not run there.
+        dispatch_model(model, devices, main_device="cpu")
     if expert_modules(model):
         model.model.register_forward_pre_hook(_PeftGuard(model))
     return model
@@ -75,17 +74,17 @@ def _resolve_devices(base: Base, dtype: torch.dtype, device_map: Any) -> dict[st
         device_map = dict(infer_auto_device_map(model, memory, no_split_module_classes=whole))
     elif not isinstance(device_map, dict):
         device_map = {"": "cpu" if device_map is None else device_map}
-    for device in device_map.values():
-        try:
-            torch.empty(0, device=device)
-        except (RuntimeError, AssertionError, TypeError) as error:
-            cause = "the model does not fit in memory" if device == "disk" else str(error)
-            raise InputError(
-                f"device_map has {device!r}, where nibble cannot load ({cause}): use other devices"
-            ) from None
     for name in base.shapes:
         _device_of(device_map, name)
-    return device_map
+    return {module: _usable(device) for module, device in device_map.items()}
+
+
+def _usable(device: Any) -> str:
+    try:
+        return str(torch.empty(0, device=device).device)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        cause = "the model does not fit in memory" if device == "disk" else str(error)
+        raise InputError(f"device_map has {device!r}, where nibble cannot load ({cause}): use other devices") from None
 
 
 def _as_large_as_loaded(base: Base, dtype: torch.dtype) -> Any:

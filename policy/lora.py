@@ -25,8 +25,6 @@ class Lora(nn.Module):
         a, b = _cast(self.a, x.dtype), _cast(self.b, x.dtype)
         if counts is None:
             return F.linear(F.linear(x, a) * self.scale, b)
-        if padding := -a.shape[1] % _GROUPED_ALIGNMENT:
-            a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
         ends = torch.tensor(list(itertools.accumulate(counts)), dtype=torch.int32, device=x.device)
         return _grouped_linear(_grouped_linear(x, a, ends) * self.scale, b, ends)
 
@@ -36,7 +34,13 @@ class Lora(nn.Module):
 
 
 def _grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    return F.linear(x, weights[0]) if len(weights) == 1 else F.grouped_mm(x, weights.mT, offs=ends)
+    experts, n_out, n_in = weights.shape
+    if experts == 1:
+        return F.linear(x, weights[0])
+    more_out, more_in = -n_out % _GROUPED_ALIGNMENT, -n_in % _GROUPED_ALIGNMENT
+    if more_out or more_in:
+        return _grouped_linear(F.pad(x, (0, more_in)), F.pad(weights, (0, more_in, 0, more_out)), ends)[:, :n_out]
+    return F.grouped_mm(x, weights.mT, offs=ends)
 
 
 def _cast(factor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,8 @@
 """Adding an adapter into its base, one matrix at a time. The base is the one that was trained on, decoded."""
 
 import functools
+import itertools
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +17,8 @@ from policy.base import Base
 from policy.base_writer import write_base
 from policy.names import factor_name, fused_name, target_of
 from policy.quantization_config import FP8_BLOCK, UNQUANTIZED, fp8_scheme
-from policy.skeleton import empty_model, names_kept_in_fp32
+
+log = logging.getLogger("nibble")
 
 
 def write_merged(base: Base, adapter: Path, draft: Path, as_fp8: bool) -> None:
@@ -23,7 +26,7 @@ def write_merged(base: Base, adapter: Path, draft: Path, as_fp8: bool) -> None:
     check_stored(base, adapter)
     spec, tensors = read_spec(adapter), read_adapter(adapter)
     read_factor = functools.lru_cache(maxsize=4)(tensors.__getitem__)  # A and B, of gate and up.
-    architecture, in_fp32 = base.source.architecture, names_kept_in_fp32(empty_model(base.config))
+    architecture = base.source.architecture
     in_fp8 = _fp8_modules(base) if as_fp8 else set()
 
     def merged(module: str, expert: int | None = None) -> Tensor:
@@ -42,18 +45,16 @@ def write_merged(base: Base, adapter: Path, draft: Path, as_fp8: bool) -> None:
             return dict(zip(("", "_scale_inv"), fp8.encode(weight, FP8_BLOCK), strict=True))
         return {"": weight.bfloat16()}
 
-    def fused(module: str, experts: int) -> dict[str, Tensor]:
-        halves, stacks = dict.fromkeys([module, module.replace("gate_proj", "up_proj")]), {}
-        for expert in range(experts):
-            for suffix, part in rounded(module, torch.cat([merged(half, expert) for half in halves])).items():
-                if suffix not in stacks:
-                    stacks[suffix] = part.new_empty(experts, *part.shape)
-                stacks[suffix][expert] = part
-        return stacks
+    def fused(module: str, experts: int, n_out: int, n_in: int) -> Tensor:
+        halves = dict.fromkeys([module, module.replace("gate_proj", "up_proj")])
+        stack = torch.empty(experts, len(halves), n_out, n_in, dtype=torch.bfloat16)
+        for expert, (index, half) in itertools.product(range(experts), enumerate(halves)):
+            stack[expert, index] = merged(half, expert)
+        return stack.flatten(1, 2)
 
     def convert(name: str) -> Iterator[tuple[str, Tensor]]:
         shape, module = base.shapes[name], name.removesuffix(".weight")
-        if name in in_fp32:
+        if base.dtype_of(name, torch.bfloat16) == torch.float32:
             yield architecture.published(name), base.read(name)
         elif len(shape) == 1:
             yield name, base.read(name).bfloat16()
@@ -63,7 +64,7 @@ def write_merged(base: Base, adapter: Path, draft: Path, as_fp8: bool) -> None:
             for expert in range(shape[0]):
                 yield from _named(architecture.expert_name(name, expert), rounded(module, merged(module, expert)))
         elif not module.endswith("up_proj"):
-            yield from _named(architecture.published(fused_name(module)), fused(module, shape[0]))
+            yield architecture.published(fused_name(module)), fused(module, *shape)
 
     unconverted = (module for module in base.matrices() if module not in in_fp8)
     ignored = list(dict.fromkeys(["lm_head", *(re.sub(r"(\.experts)\..*", r"\1", name) for name in unconverted)]))
@@ -78,17 +79,19 @@ def _fp8_modules(base: Base) -> set[str]:
     """The projections, except those that a reader would get wrong.
 
     transformers infers the block from the number of scales, so a side longer than one block must be whole blocks.
-    Servers fuse some projections, which must then all be in one format.
+    It drops the scales of experts that are stored fused. Servers fuse some projections, which must be in one format.
     """
 
     def group(module: str) -> str:
         return re.sub(r"(?<=\.experts\.).*|(?<=\.)([qkv]_proj|(q|kv)_a_proj\w*|gate_proj|up_proj)$", "", module)
 
-    def fits(module: str, shape: tuple[int, ...]) -> bool:
-        is_half = len(shape) == 3 and base.source.architecture.fuses_experts and not module.endswith("down_proj")
-        sides = shape[-2] * (1 + is_half), shape[-1]
-        return all(side < block or side % block == 0 for side, block in zip(sides, FP8_BLOCK, strict=True))
+    def fits(shape: tuple[int, ...]) -> bool:
+        if len(shape) == 3 and base.source.architecture.fuses_experts:
+            return False
+        return all(side < block or side % block == 0 for side, block in zip(shape[-2:], FP8_BLOCK, strict=True))
 
     projections = {module: shape for module, shape in base.matrices().items() if target_of(module)}
-    misfits = {group(module) for module, shape in projections.items() if not fits(module, shape)}
+    misfits = {group(module) for module, shape in projections.items() if not fits(shape)}
+    if left := sorted({module.split(".", 3)[3] for module in projections if group(module) in misfits}):
+        log.warning(f"these stay in bf16, as transformers would misread them in FP8: {', '.join(left)}")
     return {module for module in projections if group(module) not in misfits}

@@ -9,17 +9,16 @@ from torch import Tensor, nn
 from policy.adapter import Adapter
 from policy.base import Base
 from policy.experts import RoutedExperts
-from policy.skeleton import empty_model, expert_modules, names_kept_in_fp32
+from policy.skeleton import empty_model, expert_modules
 
 
 def load_model(base: Base, dtype: torch.dtype, device_of: Callable[[str], Any] = lambda name: "cpu") -> Any:
     """The frozen base, each part read straight to its device. No 4-bit expert is unpacked on the way."""
     model = empty_model(base.config)
-    in_fp32 = names_kept_in_fp32(model)
     for name in expert_modules(model):
         model.set_submodule(name, base.read_experts(name, dtype=dtype).to(device_of(name)))
     weights = {
-        name: base.read(name).to(device_of(name), torch.float32 if name in in_fp32 else dtype)
+        name: base.read(name).to(device_of(name), base.dtype_of(name, dtype))
         for name, shape in base.shapes.items()
         if len(shape) < 3
     }

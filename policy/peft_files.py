@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+
 from policy.errors import InputError
 from policy.files import TensorFile, open_tensors, read_json
 from policy.names import PROJECTIONS, factor_name, fused_name, target_of
@@ -147,6 +149,12 @@ def _read_config(folder: Path) -> dict[str, Any]:
     for option, value in config.items():
         if value not in _ALLOWED_VALUES.get(option, (value,)) or (value and option not in _UNDERSTOOD):
             raise InputError(f"{folder / CONFIG} sets {option}={value!r}, which nibble cannot honour: use plain LoRA")
+    for option, kind in (("rank_pattern", PositiveInt), ("alpha_pattern", PositiveFloat)):
+        try:
+            config[option] = TypeAdapter(dict[re.Pattern[str], kind]).validate_python(config.get(option) or {})  # type: ignore[valid-type]
+        except ValidationError:
+            raise InputError(f"{folder / CONFIG} has an invalid {option}: map patterns to positive numbers") from None
+        config[option] = {pattern.pattern: value for pattern, value in config[option].items()}
     return config
 
 
@@ -204,7 +212,7 @@ def _rank_and_alpha(config: dict[str, Any], key: str) -> tuple[int, float]:
     """With the alpha that gives the same scale in plain LoRA."""
     from peft.utils.other import get_pattern_key
 
-    ranks, alphas = (config.get(option) or {} for option in ("rank_pattern", "alpha_pattern"))
+    ranks, alphas = config["rank_pattern"], config["alpha_pattern"]
     rank = ranks.get(get_pattern_key(ranks, key), config["r"])
     alpha = alphas.get(get_pattern_key(alphas, key), config["lora_alpha"])
     return rank, alpha * (math.sqrt(rank) if config.get("use_rslora") else 1.0)

@@ -4,7 +4,7 @@ import logging
 import re
 from pathlib import Path
 
-from policy.adapter_files import with_warm_start_settings
+from policy.adapter_files import read_adapter, with_warm_start_settings
 from policy.drafts import write_folder
 from policy.errors import InputError
 from policy.settings import ModelSettings, Quant
@@ -67,6 +67,9 @@ def check_warm_start(model: ModelSettings) -> None:
         from policy.base import Base
 
         check_stored(Base(find_source(model.base, model.layers)), Path(model.warm_start))
+        tensors = read_adapter(Path(model.warm_start)).values()
+        if model.dtype != "fp32" and not all(tensor.bfloat16().to(tensor.dtype).equal(tensor) for tensor in tensors):
+            log.warning(f"adapter {model.warm_start} is rounded to bf16: model.dtype=fp32 would keep its values")
 
 
 def _convert(source: Source, destination: Path, form: str | None, device: str | None = None) -> None:

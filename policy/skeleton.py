@@ -25,14 +25,14 @@ def empty_model(config: Any) -> Any:
         return AutoModelForCausalLM.from_config(config)
 
 
-def logical_shapes(config: Any) -> dict[str, tuple[int, ...]]:
+def logical_shapes(model: Any) -> dict[str, tuple[int, ...]]:
     """Every tensor of the model. A routed projection is one `[experts, out, in]` stack, with gate and up apart."""
     shapes = {}
-    for name, tensor in empty_model(config).state_dict().items():
+    for name, tensor in model.state_dict().items():
         if name.endswith("experts.gate_up_proj"):
             for half in ("gate_proj", "up_proj"):
                 shapes[name.replace("gate_up_proj", f"{half}.weight")] = tuple(tensor.chunk(2, dim=1)[0].shape)
-        elif not (name == "lm_head.weight" and config.tie_word_embeddings):
+        elif not (name == "lm_head.weight" and model.config.tie_word_embeddings):
             shapes[f"{name}.weight" if tensor.ndim == 3 else name] = tuple(tensor.shape)
     return shapes
 

@@ -16,7 +16,7 @@ from policy.architectures import ARCHITECTURES
 from policy.drafts import write_folder
 from policy.files import write_tensors
 from policy.seeds import derive_seed
-from policy.skeleton import logical_shapes
+from policy.skeleton import empty_model, logical_shapes
 
 _SEED = 0
 # The base is frozen, so it must start large enough for an adapter to make confident logits.
@@ -57,11 +57,12 @@ def write_testbed(folder: Path) -> None:
 
 
 def _fill(draft: Path) -> None:
-    keys = _SHAPE | ARCHITECTURES["glm_moe_dsa"].serving_keys | {"architectures": ["GlmMoeDsaForCausalLM"]}
+    keys = _SHAPE | ARCHITECTURES["glm_moe_dsa"].serving_keys
+    keys["architectures"] = ["GlmMoeDsaForCausalLM"]
     keys |= {"dtype": "bfloat16", "num_nextn_predict_layers": 0, "pad_token_id": 0, "bos_token_id": None}
     config = GlmMoeDsaConfig(**keys, eos_token_id=1)
     tensors = {}
-    for name, shape in logical_shapes(config).items():
+    for name, shape in logical_shapes(empty_model(config)).items():
         if len(shape) < 3:
             tensors[name] = _draw(name, shape)
         else:

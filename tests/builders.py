@@ -1,8 +1,13 @@
 """Trainers, engines and samples for tests that run in one process."""
 
+import json
+
+from typer.testing import CliRunner
+
 from policy.messages import Sample
 from policy.prepare import prepare_base, with_lora_resolved
 from policy.settings import ModelSettings
+from rl.cli import app
 from rollout.embedded import EmbeddedEngine
 from trainer.settings import TrainerSettings
 from trainer.trainer import Trainer
@@ -26,6 +31,17 @@ def engine_like(trainer, settings):
     engine = EmbeddedEngine(settings)
     engine.load_adapter("v1", trainer.adapter_shards())
     return engine
+
+
+def nibble_command(*arguments, status=0):
+    """Run it in this process, and check its exit status."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.stderr
+    return result
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def whole(ids):

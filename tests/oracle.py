@@ -22,11 +22,15 @@ def decode_nvfp4(codes, scales, global_scale):
     return values * (scales.float() * global_scale).repeat_interleave(16, dim=1)
 
 
+def stored_in(folder):
+    return {name: t.clone() for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
+
+
 def stock_model_of(folder):
     """transformers' own model in fp32, holding what a ModelOpt checkpoint decodes to."""
     config = GlmMoeDsaConfig.from_pretrained(folder)
     del config.quantization_config
-    stored = {name: value for path in folder.glob("*.safetensors") for name, value in load_file(path).items()}
+    stored = stored_in(folder)
     model = GlmMoeDsaForCausalLM(config).float().eval()
 
     def decoded(name):
@@ -129,6 +133,13 @@ def _write_base(folder):
 
     config.quantization_config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
     config.save_pretrained(folder)
+    save_sharded(folder, tensors)
+
+
+def save_sharded(folder, tensors):
+    """In place of the folder's weights, with no regard to modules."""
+    for path in folder.glob("*.safetensors"):
+        path.unlink()
     shard_of = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(tensors)}
     for shard in set(shard_of.values()):
         save_file({name: tensors[name] for name in tensors if shard_of[name] == shard}, folder / shard)

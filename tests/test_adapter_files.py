@@ -1,13 +1,10 @@
-import json
-import shutil
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from policy.errors import InputError
 from policy.settings import TARGETS, LoraSettings
-from tests.builders import factors_of, make_trainer, model_settings, same_bits
+from tests.builders import edit_json, factors_of, make_trainer, model_settings, same_bits
 
 UP_A = "model.layers.1.mlp.experts.up_proj.lora_A.weight"
 
@@ -18,10 +15,6 @@ def ours(tmp_path):
     trainer.load_canary(TARGETS)
     trainer.save(tmp_path)
     return tmp_path / "adapter", factors_of(trainer)
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_a_warm_start_brings_its_values_and_its_settings(ours):
@@ -67,20 +60,3 @@ def test_a_later_format_is_refused(ours):
 def test_an_adapter_of_another_model_is_refused(oracle):
     with pytest.raises(InputError, match="made for this base"):
         make_trainer(model_settings("tiny-glm", oracle.adapter))
-
-
-@pytest.mark.parametrize(
-    ("option", "value"),
-    [
-        ("use_dora", True),
-        ("lora_bias", True),
-        ("modules_to_save", ["lm_head"]),
-        ("init_lora_weights", "pissa"),
-        ("an_option_of_the_future", 1),
-    ],
-)
-def test_a_peft_option_that_changes_the_result_is_refused_by_name(oracle, tmp_path, option, value):
-    folder = shutil.copytree(oracle.adapter, tmp_path / "peft")
-    edit_json(folder / "adapter_config.json", **{option: value})
-    with pytest.raises(InputError, match=option):
-        model_settings(oracle.base, folder)

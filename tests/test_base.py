@@ -1,72 +1,105 @@
-"""Reading bases, and making tiny-glm."""
+"""Reading bases as other tools wrote them, and refusing those that are not whole."""
 
-import hashlib
 import json
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM
 
+import nibble
 from policy.base import Base
 from policy.errors import InputError
-from policy.locate import locate_base
-from tests.builders import make_trainer, model_settings
+from policy.source import find_source
+from tests import foreign
+from tests.agreement import assert_library_and_trainer_match, assert_same_logits
+from tests.builders import edit_json, make_trainer, model_settings, nibble_command, tiny_glm
+from tests.oracle import save_sharded, stored_in
+from tests.stock_models import make_stock
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
+SHARD = "model-00003-of-00004.safetensors"
 
 
 @pytest.fixture
 def folder(tmp_path):
-    return shutil.copytree(locate_base("tiny-glm"), tmp_path / "base")
+    return shutil.copytree(tiny_glm(), tmp_path / "base")
 
 
-def test_tiny_glm_is_the_same_everywhere_and_in_every_release():
-    """Stored adapters were trained on these very bytes and token ids."""
-    folder = locate_base("tiny-glm")
-    assert hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()[:16] == "a809dd1baa96d245"
-    vocabulary = sorted(AutoTokenizer.from_pretrained(folder).get_vocab().items())
-    assert hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16] == "61ea577ecc13cca2"
+@pytest.mark.parametrize("pattern", [foreign.EXPERTS, foreign.EVERYTHING, r"layers\.2\.mlp\.experts"])
+@pytest.mark.parametrize("tool", [foreign.modelopt, foreign.compressed_tensors, foreign.fp8])
+@pytest.mark.parametrize("kind", ["glm_moe_dsa", "qwen3_moe"])
+def test_a_quantized_checkpoint_gives_the_logits_of_its_decoded_weights(tmp_path, kind, tool, pattern):
+    expected = foreign.save_quantized(make_stock(kind), tmp_path, tool, pattern)
+    assert_library_and_trainer_match(expected, tmp_path, quant="none" if tool is foreign.fp8 else "auto")
 
 
-def test_tiny_glm_is_in_modelopts_layout_with_one_global_scale_for_gate_and_up():
-    stored = load_file(locate_base("tiny-glm") / "model.safetensors")
-    layout = {name.removeprefix(EXPERT): (t.dtype, tuple(t.shape)) for name, t in stored.items() if EXPERT in name}
-    assert layout == {
-        "": (torch.uint8, (32, 32)),
-        "_scale": (torch.float8_e4m3fn, (32, 4)),
-        "_scale_2": (torch.float32, ()),
-    }
-    assert stored[f"{EXPERT}_scale_2"] == stored[f"{EXPERT}_scale_2".replace("up_proj", "gate_proj")]
+@pytest.mark.parametrize("published_names", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("kind", ["glm_moe_dsa", "granitemoe"])
+def test_an_unquantized_checkpoint_is_read_under_either_of_transformers_names(tmp_path, kind, dtype, published_names):
+    make_stock(kind).to(dtype).save_pretrained(tmp_path, max_shard_size="100KB", save_original_format=published_names)
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert_same_logits(nibble.load(tmp_path, "none"), expected)
 
 
-@pytest.mark.parametrize("text", ["speed:-1 falling y:3 >", "naïve 日本語 🍄\n\ttwo  spaces ", "running, jumpy ; 's"])
-def test_tiny_glms_tokenizer_gives_any_text_back(text):
-    tokenizer = AutoTokenizer.from_pretrained(locate_base("tiny-glm"))
-    assert tokenizer.decode(tokenizer.encode(text)) == text
+@pytest.mark.parametrize(
+    ("tool", "codes"), [(foreign.modelopt, "weight"), (foreign.compressed_tensors, "weight_packed")]
+)
+def test_stored_bytes_are_taken_as_they_are(tmp_path, tool, codes):
+    foreign.save_quantized(make_stock("glm_moe_dsa"), tmp_path, tool)
+    gate, up, _ = Base(find_source(str(tmp_path))).read_experts("model.layers.1.mlp.experts", [5, 3]).stacks
+    stored = stored_in(tmp_path)
+    assert up.codes[1].equal(stored[EXPERT.replace("weight", codes)])
+    assert up.scales[1].equal(stored[f"{EXPERT}_scale"].view(torch.uint8))
+    assert not up.global_scale_bits.equal(gate.global_scale_bits)
 
 
-def test_stored_bytes_are_taken_as_they_are(folder):
-    stack = Base(str(folder)).read_experts("model.layers.1.mlp.experts", [5, 3]).stacks["up_proj"]
-    stored = load_file(folder / "model.safetensors")
-    assert stack.codes[1].equal(stored[EXPERT])
-    assert stack.scales[1].equal(stored[f"{EXPERT}_scale"].view(torch.uint8))
+def test_fused_experts_may_be_in_fp8(tmp_path):
+    expected = make_stock("granitemoe")
+    expected.save_pretrained(tmp_path, save_original_format=False)
+    tensors = stored_in(tmp_path)
+    for name, stack in expected.state_dict().items():
+        if stack.ndim == 3:
+            parts, decoded = zip(*map(foreign.fp8, stack), strict=True)
+            tensors |= {name + end: torch.stack([one[f"weight{end}"] for one in parts]) for end in ("", "_scale_inv")}
+            stack.copy_(torch.stack(decoded))
+    save_sharded(tmp_path, tensors)
+    edit_json(tmp_path / "config.json", quantization_config=foreign.CONFIGS[foreign.fp8])
+    assert_same_logits(nibble.load(tmp_path, "none"), expected)
+
+
+def test_an_older_modelopt_export_is_described_only_by_its_own_file(folder):
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_same_logits(nibble.load(folder), nibble.load("tiny-glm"))
+
+
+def test_a_layer_past_the_last_is_skipped_only_if_it_is_mtp(folder):
+    tensors = stored_in(folder)
+    extra = {name.replace("layers.1.", "layers.2."): t.clone() for name, t in tensors.items() if "layers.1." in name}
+    save_sharded(folder, tensors | extra)
+    with pytest.raises(InputError, match=r"unexpected tensors, such as model\.layers\.2\."):
+        nibble.load(folder)
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    assert_same_logits(nibble.load(folder), nibble.load("tiny-glm"))
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({f"{EXPERT}_scale_2": None}, f"lacks 1 tensors, such as {EXPERT}_scale_2"),
-        ({"lm_head.weight_scale": torch.ones(1)}, "unexpected tensors, such as lm_head.weight_scale"),
+        ({"lm_head.weight": None}, "lacks 1 tensors, such as lm_head.weight"),
+        ({"lm_head.pre_quant_scale": torch.ones(1)}, "unexpected tensors, such as lm_head.pre_quant_scale"),
         ({EXPERT: torch.ones(32, 64)}, rf"{EXPERT} is F32 \[32, 64\], not U8 \[32, 32\]"),
         ({"model.norm.weight": torch.full((64,), torch.nan)}, "model.norm.weight holds NaN"),
-        ({f"{EXPERT}_scale": torch.full((32, 4), torch.nan).to(torch.float8_e4m3fn)}, "NaN or negative scale"),
+        ({f"{EXPERT}_scale": torch.full((32, 4), torch.nan).to(torch.float8_e4m3fn)}, f"{EXPERT} holds a NaN"),
+        ({f"{EXPERT}_scale_2": torch.tensor(torch.inf)}, f"{EXPERT} holds a NaN"),
     ],
 )
 def test_a_wrong_tensor_is_refused_by_name(folder, changes, message):
-    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()} | changes
-    save_file({name: t for name, t in tensors.items() if t is not None}, folder / "model.safetensors")
+    save_sharded(folder, {name: t for name, t in (stored_in(folder) | changes).items() if t is not None})
     with pytest.raises(InputError, match=message):
         make_trainer(model_settings(folder))
 
@@ -74,35 +107,33 @@ def test_a_wrong_tensor_is_refused_by_name(folder, changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "llama"}, "is a llama model"),
-        ({"quantization_config": None}, "stored with no quantization"),
+        ({"model_type": "mixtral"}, "is a mixtral model.*GLM-5.2.*Qwen3-MoE.*Granite-MoE.*Llama"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "stored with gptq"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}}, "NVFP4_AWQ"),
+        ({"quantization_config": {"quant_method": "nibble", "format_version": 2}}, "upgrade nibble"),
+        ({"hidden_size": "wide"}, "cannot read the config.json"),
         ({"norm_topk_prob": False}, "norm_topk_prob is False"),
         ({"n_group": 2}, "n_group is 2"),
     ],
 )
 def test_a_model_that_we_would_compute_wrongly_is_refused(folder, changes, message):
-    config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    edit_json(folder / "config.json", **changes)
     with pytest.raises(InputError, match=message):
         make_trainer(model_settings(folder))
 
 
-def test_a_truncated_or_missing_file_is_named(folder):
-    weights = folder / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-10])
-    with pytest.raises(InputError, match=r"model\.safetensors is not a whole safetensors file"):
-        Base(str(folder))
-    weights.unlink()
-    with pytest.raises(InputError, match=r"model\.safetensors is missing"):
-        Base(str(folder))
-
-
-def test_a_hub_id_is_read_from_the_hubs_cache(folder, tmp_path, monkeypatch):
-    repository, commit = tmp_path / "hub" / "models--someone--tiny", "a" * 40
-    shutil.copytree(folder, repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    assert Base("someone/tiny").config.hidden_size == 64
-    with pytest.raises(InputError, match="the hub did not give it"):
-        Base("someone/absent")
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-10]), "is not a whole safetensors file"),
+        (lambda path: path.write_bytes(b""), "is not a whole safetensors file"),
+        (lambda path: path.unlink(), "is missing"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n"), "is a Git LFS pointer"),
+    ],
+)
+def test_a_damaged_shard_is_named_and_nothing_is_written(folder, tmp_path, damage, message):
+    damage(folder / SHARD)
+    train = ["train", "mario-tiny", f"model.base={folder}", f"run_dir={tmp_path / 'out'}"]
+    for command in (train, ["quantize", folder, tmp_path / "out"]):
+        assert f"{SHARD} {message}" in nibble_command(*command, status=2).stderr
+    assert list(tmp_path.iterdir()) == [folder]

@@ -14,7 +14,7 @@ from torch import Tensor
 from policy.adapter import Adapter
 from policy.base import Base
 from policy.errors import CheckFailed
-from policy.experts import PROJECTIONS
+from policy.names import PROJECTIONS
 from policy.precision import Precision
 from trainer.architectures import blueprint_of
 from trainer.attention import PackState
@@ -110,7 +110,7 @@ def _fill(tensor: Tensor, names: list[str], base: Base, precision: Precision) ->
     if stored.shape != tensor.shape:
         shapes = f"{list(tensor.shape)} for {' and '.join(names)}, not {list(stored.shape)}"
         raise CheckFailed(f"the trainer's config map gives {shapes}: this is a bug in nibble")
-    tensor.data = stored.to(precision.of_weight(names[0]))
+    tensor.data = stored.to(base.dtype_of(names[0], precision.activations))
 
 
 def _modules_with_sources(model: LanguageModel) -> Iterator[tuple[Any, list[str]]]:
