@@ -91,6 +91,8 @@ class Adapter:
         for name, factor in factors.items():
             if (tensor := tensors[name]).shape != factor.shape:
                 raise InputError(f"{source}: {name} is {list(tensor.shape)}, not {list(factor.shape)}: {mend}")
+            if not tensor.is_floating_point() or tensor.element_size() < 2:
+                raise InputError(f"{source}: {name} is {tensor.dtype}: use an adapter in bf16, fp16 or fp32")
             if not tensor.isfinite().all():
                 raise InputError(f"{source}: {name} holds NaN or infinity: use an earlier copy")
             twin = first_names.setdefault(factor, name)

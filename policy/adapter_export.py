@@ -9,28 +9,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from policy import adapter_files
 from policy.adapter import Adapter
-from policy.adapter_files import read_adapter
 from policy.base import Base
 from policy.errors import InputError
-from policy.files import write_json, write_tensors
-from policy.names import factor_name, fused_name, target_of
+from policy.files import read_json, write_json, write_tensors
+from policy.names import factor_name, fused_name, pattern_of, target_of
 from policy.peft_files import CONFIG, PREFIX, WEIGHTS
-from policy.settings import AdapterSpec
+from policy.settings import TARGETS, AdapterSpec
 
 Factors = dict[str, tuple[Tensor, Tensor]]
 """Each module's A and B."""
 
 
-def read_factors(folder: Path) -> Factors:
-    tensors = read_adapter(folder)
-    if not tensors:
-        raise InputError(f"adapter {folder} holds no tensors: restore it from the run's checkpoints")
+def read_factors(folder: Path, spec: AdapterSpec) -> Factors:
+    """With the checks that need no base."""
+    tensors = adapter_files.read_adapter(folder)
+    mend = "restore it from the run's checkpoints"
     modules = dict.fromkeys(name.rsplit(".", 2)[0] for name in tensors)
     for name in (factor_name(module, letter) for module in modules for letter in "AB"):
         if name not in tensors or not tensors[name].isfinite().all():
-            raise InputError(f"adapter {folder} has no finite {name}: restore it from the run's checkpoints")
-    return {module: (tensors[factor_name(module, "A")], tensors[factor_name(module, "B")]) for module in modules}
+            raise InputError(f"adapter {folder} has no finite {name}: {mend}")
+    if len(tensors) != (count := read_json(folder / adapter_files.CONFIG).get("tensors")):
+        raise InputError(f"{folder / adapter_files.WEIGHTS} holds {len(tensors)} tensors, not {count}: {mend}")
+    factors = {module: (tensors[factor_name(module, "A")], tensors[factor_name(module, "B")]) for module in modules}
+    for module, (a, b) in factors.items():
+        if {a.shape[-2], b.shape[-1]} != {rank := spec.rank_and_alpha(module)[0]}:
+            raise InputError(f"adapter {folder} says that {module} has rank {rank}, and it has {a.shape[-2]}: {mend}")
+    return factors
 
 
 def write_for_peft(folder: Path, spec: AdapterSpec, factors: Factors, base: str) -> None:
@@ -59,7 +65,9 @@ def write_for_peft(folder: Path, spec: AdapterSpec, factors: Factors, base: str)
 def write_for_sglang(folder: Path, spec: AdapterSpec, factors: Factors, base: str) -> None:
     """Routed experts stay stacked, as nibble holds them. The adapter must be regular."""
     leaves = sorted({module.rpartition(".")[2] for module in factors})
-    _write(folder, factors, spec.settings.rank, spec.settings.alpha, base, {"target_modules": leaves})
+    others = "|".join(pattern_of(target) for target in TARGETS if target not in spec.settings.targets)
+    config = {"target_modules": leaves, "exclude_modules": others or None}
+    _write(folder, factors, spec.settings.rank, spec.settings.alpha, base, config)
 
 
 def regularized(base: Base, spec: AdapterSpec, factors: Factors) -> tuple[AdapterSpec, Factors]:

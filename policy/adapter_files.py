@@ -23,7 +23,8 @@ CONFIG, WEIGHTS = "adapter.json", "adapter.safetensors"
 def write_adapter(folder: Path, spec: AdapterSpec, tensors: Mapping[str, Tensor]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder / WEIGHTS, {name: tensor.detach().clone() for name, tensor in tensors.items()})
-    described = {"lora": spec.settings.model_dump(), "experts_share_gate_up_a": spec.shares_gate_up_a}
+    described: dict[str, Any] = {"lora": spec.settings.model_dump(), "experts_share_gate_up_a": spec.shares_gate_up_a}
+    described["tensors"] = len(tensors)
     write_versioned(folder / CONFIG, FORMAT_VERSION, described | ({"modules": spec.modules} if spec.modules else {}))
 
 

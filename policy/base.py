@@ -131,7 +131,7 @@ class Base:
         experts, n_out, n_in = shape
         fused = fused_name(name.removesuffix(".weight"))
         for candidate in (fused, architecture.published(fused)):
-            if candidate in self._files and not self.source.scheme.four_bit_format:
+            if candidate in self._files and not (self.source.scheme.four_bit_format and self._has_codes(candidate)):
                 return [self._describe(candidate, (experts, n_out * (1 + fused.endswith("gate_up_proj")), n_in))]
         found = [self._describe(architecture.expert_name(name, expert), (n_out, n_in)) for expert in range(experts)]
         encoding = next((one.encoding for one in found if one.encoding is not PLAIN), PLAIN)  # One for the stack.
@@ -139,8 +139,12 @@ class Base:
 
     def _describe(self, name: str, shape: Shape) -> _Stored:
         has_scales = any(suffix and name + suffix in self._files for suffix in self._quantized.headers(shape))
-        has_codes = name in self._files and self._files[name].get_slice(name).get_dtype() not in FLOATS
-        return _Stored(name, shape, self._quantized if len(shape) > 1 and (has_scales or has_codes) else PLAIN)
+        return _Stored(
+            name, shape, self._quantized if len(shape) > 1 and (has_scales or self._has_codes(name)) else PLAIN
+        )
+
+    def _has_codes(self, name: str) -> bool:
+        return name in self._files and self._files[name].get_slice(name).get_dtype() not in FLOATS
 
     def _check_headers(self) -> None:
         expected: Headers = {}

@@ -35,6 +35,7 @@ def write_folder(destination: Path, job: dict[str, Any], fill: Callable[[Path], 
                 return
             _keep_only_work_on(job, draft)
             fill(draft)
+            write_versioned(draft / _RECORD, _RECORD_VERSION, {"job": job, "sizes": _sizes(draft)})
             for path in [*draft.iterdir(), draft]:
                 flush_to_disk(path)
             draft.rename(destination)
@@ -47,7 +48,10 @@ def write_folder(destination: Path, job: dict[str, Any], fill: Callable[[Path], 
 
 
 def _is_done(destination: Path, job: dict[str, Any]) -> bool:
-    if _recorded_job(destination) == job:
+    record = _read_record(destination)
+    if record.get("job") == job:
+        if damaged := [name for name, _ in record["sizes"].items() - _sizes(destination).items()]:
+            raise InputError(f"{destination / min(damaged)} has changed since it was written: name a new folder")
         return True
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{destination} already exists, and is left as it is: name a new folder")
@@ -56,20 +60,24 @@ def _is_done(destination: Path, job: dict[str, Any]) -> bool:
     return False
 
 
-def _recorded_job(folder: Path) -> dict[str, Any] | None:
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in sorted(folder.iterdir()) if path.name not in (_RECORD, _LOCK)}
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
     with suppress(InputError):
         return read_versioned(folder / _RECORD, _RECORD_VERSION)
-    return None
+    return {}
 
 
 def _keep_only_work_on(job: dict[str, Any], draft: Path) -> None:
-    if _recorded_job(draft) == job:
+    if _read_record(draft).get("job") == job:
         log.info(f"going on with {draft}")
         return
     for path in draft.iterdir():
         if path.name != _LOCK:
             path.unlink()
-    write_versioned(draft / _RECORD, _RECORD_VERSION, job)
+    write_versioned(draft / _RECORD, _RECORD_VERSION, {"job": job, "sizes": {}})
 
 
 def _lock(draft: Path) -> IO[str]:

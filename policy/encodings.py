@@ -58,7 +58,7 @@ class ModelOpt(Plain):
         return {
             self.codes: ((*shape[:-1], shape[-1] // 2), ("U8",)),
             "_scale": ((*shape[:-1], shape[-1] // nvfp4.BLOCK), ("F8_E4M3",)),
-            self.global_scale: ((), FLOATS),
+            self.global_scale: ((), FLOATS[::-1]),
         }
 
     def misfit(self, shape: Shape) -> str | None:
@@ -66,7 +66,7 @@ class ModelOpt(Plain):
 
     def is_sound(self, parts: Parts) -> bool:
         # In E4M3, 0x7F is NaN and the bytes above it are negative.
-        return bool(parts["_scale"].view(torch.uint8).max() < 0x7F) and _is_finite(self._multiplier(parts))
+        return bool(parts["_scale"].view(torch.uint8).max() < 0x7F) and 0 <= float(self._multiplier(parts)) < math.inf
 
     def decode(self, parts: Parts, shape: Shape) -> Tensor:
         return nvfp4.decode(parts[self.codes], parts["_scale"], self._multiplier(parts)[0])

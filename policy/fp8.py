@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from policy.kernels import plain, tables
+from policy.quantization_config import FP8_BLOCK
 
-BLOCK = (128, 128)
 _E4M3_MAX = 448.0
 _SCALE_MIN = torch.finfo(torch.float32).tiny
 _E4M3 = plain.Table(tables.E4M3)  # Several times faster than torch's cast on a CPU.
@@ -18,7 +18,7 @@ type _Window = tuple[slice, slice]
 
 
 @torch.no_grad()
-def encode(weight: Tensor, block: tuple[int, int] = BLOCK) -> tuple[Tensor, Tensor]:
+def encode(weight: Tensor, block: tuple[int, int] = FP8_BLOCK) -> tuple[Tensor, Tensor]:
     """Round `[out, in]` to E4M3 values of that shape and an fp32 scale for each block. Edge blocks may be partial."""
     values = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
     scales = weight.new_empty(_grid(weight, block), dtype=torch.float32)
@@ -30,7 +30,7 @@ def encode(weight: Tensor, block: tuple[int, int] = BLOCK) -> tuple[Tensor, Tens
     return values, scales
 
 
-def decode(values: Tensor, scales: Tensor, block: tuple[int, int] = BLOCK) -> Tensor:
+def decode(values: Tensor, scales: Tensor, block: tuple[int, int] = FP8_BLOCK) -> Tensor:
     """One matrix in fp32."""
     result = values.new_empty(values.shape, dtype=torch.float32)
     for window, at in _tiles(values, block):

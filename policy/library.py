@@ -3,20 +3,24 @@
 import functools
 import math
 import os
+import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import dispatch_model, infer_auto_device_map
 from accelerate.utils import get_balanced_memory
+from peft.tuners.tuners_utils import check_target_module_exists
 from pydantic import ValidationError
 from torch import nn
 from transformers import GenerationConfig
 
 from policy.adapter import Adapter
-from policy.adapter_files import read_adapter
+from policy.adapter_files import read_for_base
 from policy.base import Base
 from policy.errors import InputError
+from policy.files import read_json
 from policy.model import attach_adapter, load_model
 from policy.names import PROJECTIONS
 from policy.prepare import prepare_base, with_lora_resolved
@@ -25,7 +29,7 @@ from policy.settings import ModelSettings
 from policy.skeleton import empty_model, expert_modules
 
 _DTYPES = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp32": torch.float32, "float32": torch.float32}
-_STRATEGIES = ("auto", "balanced", "sequential")
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def load(base: Any, quant: Any, adapter: Any, dtype: Any, device_map: Any) -> Any:
@@ -38,20 +42,26 @@ def load(base: Any, quant: Any, adapter: Any, dtype: Any, device_map: Any) -> An
     checkpoint = Base(prepare_base(settings))
     dtype = _resolve_dtype(dtype, device_map)
     devices = _resolve_devices(checkpoint, dtype, device_map)
-    factors = Adapter.of(checkpoint, settings, dtype) if warm_start else None
+    factors = None
+    if warm_start:
+        spec, tensors = read_for_base(Path(warm_start), checkpoint.matrices())
+        # With an A each for gate and up, as safetensors refuses a state dict that holds one tensor twice.
+        factors = Adapter(checkpoint, replace(spec, shares_gate_up_a=False), dtype)
+        factors.load(tensors, f"adapter {adapter}")
+    generation = checkpoint.source.folder / "generation_config.json"
+    defaults = GenerationConfig.from_dict(read_json(generation)) if generation.exists() else None
 
     model = load_model(checkpoint, dtype, functools.partial(_device_of, devices))
     if factors:
-        factors.load(read_adapter(Path(adapter).expanduser()), f"adapter {adapter}")
         attach_adapter(model, factors)
         model.requires_grad_(False)
-    if (checkpoint.source.folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(checkpoint.source.folder)
+    model.generation_config = defaults or model.generation_config
     if len(set(devices.values())) > 1:
         # With another main device, a layer on the CPU would be offloaded there, and not run there.
         dispatch_model(model, devices, main_device="cpu")
     if expert_modules(model):
         model.model.register_forward_pre_hook(_PeftGuard(model))
+        model.save_pretrained = functools.partial(_save_with_warning, model)
     return model
 
 
@@ -70,7 +80,8 @@ def _resolve_devices(base: Base, dtype: torch.dtype, device_map: Any) -> dict[st
     if isinstance(device_map, str) and device_map in _STRATEGIES:
         model = _as_large_as_loaded(base, dtype)
         whole = list(model._no_split_modules)
-        memory = None if device_map == "sequential" else get_balanced_memory(model, no_split_module_classes=whole)
+        balanced = get_balanced_memory(model, no_split_module_classes=whole, low_zero=device_map == "balanced_low_0")
+        memory = None if device_map == "sequential" else balanced
         device_map = dict(infer_auto_device_map(model, memory, no_split_module_classes=whole))
     elif not isinstance(device_map, dict):
         device_map = {"": "cpu" if device_map is None else device_map}
@@ -110,13 +121,28 @@ class _PeftGuard:
     """PEFT finds no parameter to adapt in packed experts, and would go on with at most a warning."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self._model, self._an_expert = model, f"{expert_modules(model)[0]}.0"
 
     def __call__(self, *unused: Any) -> None:
+        mend = "`nibble train` trains their LoRA, and nibble.load(adapter=...) applies it"
         for config in getattr(self._model, "peft_config", {}).values():
             for target in getattr(config, "target_parameters", None) or ():
                 if target.endswith(("gate_up_proj", "down_proj")):
                     raise InputError(
-                        f"PEFT was asked to adapt {target}, and cannot reach packed experts: leave them out of its "
-                        "targets. `nibble train` trains their LoRA, and nibble.load(adapter=...) applies it"
+                        f"PEFT was asked to adapt {target}, and cannot reach packed experts: leave them out. {mend}"
                     )
+            if getattr(config, "target_modules", None) and any(
+                check_target_module_exists(config, f"{self._an_expert}.{name}") for name in PROJECTIONS
+            ):
+                warnings.warn(
+                    f"PEFT adapts only the dense and shared MLPs, not the routed experts. {mend}", stacklevel=1
+                )
+
+
+def _save_with_warning(model: Any, *args: Any, **kwargs: Any) -> None:
+    warnings.warn(
+        "save_pretrained writes the experts as nibble holds them, and from_pretrained would leave them random. "
+        "For a checkpoint, use `nibble quantize` or `nibble export`",
+        stacklevel=2,
+    )
+    type(model).save_pretrained(model, *args, **kwargs)

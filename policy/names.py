@@ -15,11 +15,12 @@ _PATTERNS: dict[Target, str] = {
 }
 
 
+def pattern_of(target: Target) -> str:
+    return rf"model\.layers\.\d+\.{_PATTERNS[target]}"
+
+
 def target_of(module: str) -> Target | None:
-    for target, pattern in _PATTERNS.items():
-        if re.fullmatch(rf"model\.layers\.\d+\.{pattern}", module):
-            return target
-    return None
+    return next((target for target in _PATTERNS if re.fullmatch(pattern_of(target), module)), None)
 
 
 def layer_of(name: str) -> int | None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from policy.errors import InputError
 from policy.files import TensorFile, open_tensors, read_json
@@ -38,6 +38,13 @@ _ALLOWED_VALUES = {
     "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "orthogonal", "eva"),  # The others rewrite the base.
 }
+
+
+class _Sizes(BaseModel, strict=True):
+    r: PositiveInt
+    lora_alpha: PositiveFloat
+    rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
+    alpha_pattern: dict[re.Pattern[str], PositiveFloat] | None = None
 
 
 @dataclass(frozen=True)
@@ -108,7 +115,8 @@ def complete_spec(
     for module, shape in matrices.items():
         target = target_of(module)
         # Beside unfused experts, a bare `gate_proj` is how other tools name them, and promises no other kind of MLP.
-        if target is None or (is_unfused and target not in settings.targets):
+        is_bare = module.endswith(PROJECTIONS) and targets_module(f"any.{module.rpartition('.')[2]}")
+        if target is None or (is_unfused and is_bare and target not in settings.targets):
             continue
         if target != "experts":
             keys = [module] if targets_module(module) else []
@@ -149,12 +157,13 @@ def _read_config(folder: Path) -> dict[str, Any]:
     for option, value in config.items():
         if value not in _ALLOWED_VALUES.get(option, (value,)) or (value and option not in _UNDERSTOOD):
             raise InputError(f"{folder / CONFIG} sets {option}={value!r}, which nibble cannot honour: use plain LoRA")
-    for option, kind in (("rank_pattern", PositiveInt), ("alpha_pattern", PositiveFloat)):
-        try:
-            config[option] = TypeAdapter(dict[re.Pattern[str], kind]).validate_python(config.get(option) or {})  # type: ignore[valid-type]
-        except ValidationError:
-            raise InputError(f"{folder / CONFIG} has an invalid {option}: map patterns to positive numbers") from None
-        config[option] = {pattern.pattern: value for pattern, value in config[option].items()}
+    try:
+        _Sizes.model_validate(config)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(
+            f"{folder / CONFIG} has an invalid {problem['loc'][0]}, so correct it: {problem['msg']}"
+        ) from None
     return config
 
 
@@ -212,7 +221,8 @@ def _rank_and_alpha(config: dict[str, Any], key: str) -> tuple[int, float]:
     """With the alpha that gives the same scale in plain LoRA."""
     from peft.utils.other import get_pattern_key
 
-    ranks, alphas = config["rank_pattern"], config["alpha_pattern"]
+    ranks: Any = config.get("rank_pattern") or {}
+    alphas: Any = config.get("alpha_pattern") or {}
     rank = ranks.get(get_pattern_key(ranks, key), config["r"])
     alpha = alphas.get(get_pattern_key(alphas, key), config["lora_alpha"])
     return rank, alpha * (math.sqrt(rank) if config.get("use_rslora") else 1.0)

@@ -74,15 +74,15 @@ def check_warm_start(model: ModelSettings) -> None:
 
 def _convert(source: Source, destination: Path, form: str | None, device: str | None = None) -> None:
     """With no `form`, the tensors are copied."""
+    from policy.base import Base
+    from policy.base_writer import write_base
+    from policy.quantize import usable_device, write_quantized
+
+    base, place = Base(source), usable_device(device)  # First, because bad input in `fill` discards the draft.
 
     def fill(draft: Path) -> None:
-        from policy.base import Base
-        from policy.base_writer import write_base
-        from policy.quantize import write_quantized
-
-        base = Base(source)
         if form:
-            write_quantized(base, draft, form, device)
+            write_quantized(base, draft, form, place)
         else:
             write_base(base, draft, base.stored_tensors, source.scheme, "copying")
 

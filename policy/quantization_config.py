@@ -42,7 +42,7 @@ def read_scheme(name: str, folder: Path, described: Any) -> Scheme:
             return Scheme("modelopt", described)
         case {"quant_method": "compressed-tensors", "transform_config": transforms} if transforms:
             found = "rotated weights (transform_config)"
-        case {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}:
+        case {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized" | "mixed-precision"}:
             return Scheme("compressed-tensors", described)
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
             return Scheme("fp8", described)

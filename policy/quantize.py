@@ -15,15 +15,13 @@ from policy.errors import InputError
 from policy.quantization_config import NF4, Scheme, modelopt_scheme
 
 
-def write_quantized(base: Base, draft: Path, form: str, device: str | None = None) -> None:
-    """`device` does the rounding. By default it is the GPU, if there is one."""
+def write_quantized(base: Base, draft: Path, form: str, device: torch.device) -> None:
     scheme = Scheme("nf4", NF4) if form == "nf4" else modelopt_scheme(_ignored_modules(base))
     for name, shape in base.shapes.items():
         if len(shape) == 3 and (misfit := encoding_of(scheme).misfit(shape[1:])):
             raise InputError(
                 f"{base.name}: {name} is {list(shape[1:])} for each expert, and {misfit}: use another format"
             )
-    place = _check_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     architecture = base.source.architecture
 
     def convert(name: str) -> Iterator[tuple[str, Tensor]]:
@@ -34,7 +32,7 @@ def write_quantized(base: Base, draft: Path, form: str, device: str | None = Non
             stacks = dict.fromkeys([name, name.replace("gate_proj", "up_proj")])
             for expert in range(base.shapes[name][0]):
                 weights = {
-                    architecture.expert_name(stack, expert): base.read(stack, expert).to(place) for stack in stacks
+                    architecture.expert_name(stack, expert): base.read(stack, expert).to(device) for stack in stacks
                 }
                 yield from _as_nf4(weights) if form == "nf4" else _as_nvfp4(weights)
 
@@ -64,7 +62,9 @@ def _ignored_modules(base: Base) -> list[str]:
     return list(dict.fromkeys(["lm_head", *patterns]))
 
 
-def _check_device(name: str) -> torch.device:
+def usable_device(name: str | None) -> torch.device:
+    """By default the GPU, if there is one."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         return torch.zeros(1, device=name).cpu().to(name).device
     except (RuntimeError, AssertionError) as error:

@@ -1,5 +1,6 @@
 """What a config alone says of a model, by way of transformers' model on the meta device."""
 
+import copy
 import re
 from typing import Any
 
@@ -21,8 +22,13 @@ def make_config(described: dict[str, Any], name: str) -> Any:
 
 
 def empty_model(config: Any) -> Any:
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config)
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    except (KeyError, ValueError, ImportError, ZeroDivisionError) as error:
+        raise InputError(
+            f"transformers cannot build a model from the config.json of {config.name_or_path}, so correct it: {error!r}"
+        ) from error
 
 
 def logical_shapes(model: Any) -> dict[str, tuple[int, ...]]:

@@ -35,6 +35,8 @@ def export(run_dir: Path, destination: Path, layout: Layout, base: str | None = 
         check_trained_on(run_dir, model)
         job |= {"source": find_source(model.base, model.layers).stamp(), "quant": model.quant}
     write_folder(destination, job, lambda draft: _write(draft, layout, adapter, spec, model))
+    if model.layers and not layout.startswith("merged"):
+        log.warning(f"this adapter is for only the first {model.layers} layers of {model.base}, which `train` cached")
     if layout == "sglang" and spec.settings.experts == "shared_outer" and "experts" in spec.settings.targets:
         log.warning("start SGLang with --experts-shared-outer-loras: without it, this adapter is served wrongly")
 
@@ -51,7 +53,7 @@ def _write(draft: Path, layout: Layout, adapter: Path, spec: AdapterSpec, model:
 
     if layout.startswith("merged"):
         return merge.write_merged(Base(prepare_base(model)), adapter, draft, as_fp8=layout == "merged-fp8")
-    factors = adapter_export.read_factors(adapter)
+    factors = adapter_export.read_factors(adapter, spec)
     if _needs_base(layout, spec):
         base = Base(find_source(model.base, model.layers))
         check_stored(base, adapter)

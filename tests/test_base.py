@@ -95,6 +95,7 @@ def test_a_layer_past_the_last_is_skipped_only_if_it_is_mtp(folder):
         ({EXPERT: torch.ones(32, 64)}, rf"{EXPERT} is F32 \[32, 64\], not U8 \[32, 32\]"),
         ({"model.norm.weight": torch.full((64,), torch.nan)}, "model.norm.weight holds NaN"),
         ({f"{EXPERT}_scale": torch.full((32, 4), torch.nan).to(torch.float8_e4m3fn)}, f"{EXPERT} holds a NaN"),
+        ({f"{EXPERT}_scale_2": torch.tensor(-1.0)}, f"{EXPERT} holds a NaN or negative scale"),
         ({f"{EXPERT}_scale_2": torch.tensor(torch.inf)}, f"{EXPERT} holds a NaN"),
     ],
 )
@@ -113,6 +114,7 @@ def test_a_wrong_tensor_is_refused_by_name(folder, changes, message):
         ({"quantization_config": {"quant_method": "nibble", "format_version": 2}}, "upgrade nibble"),
         ({"hidden_size": "wide"}, "cannot read the config.json"),
         ({"norm_topk_prob": False}, "norm_topk_prob is False"),
+        ({"rope_parameters": {"rope_type": "knot", "rope_theta": 10.0}}, "cannot build a model"),
         ({"n_group": 2}, "n_group is 2"),
     ],
 )

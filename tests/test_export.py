@@ -101,6 +101,11 @@ def test_sglang_gets_stacked_experts_and_the_user_its_flag(tmp_path):
     }
 
 
+def test_an_export_for_sglang_says_which_mlps_it_leaves_out(tmp_path):
+    run = make_run(tmp_path, "model.lora.targets=[shared_experts]")
+    assert_same_logits(*(nibble.load("tiny-glm", adapter=one) for one in (export(run, "sglang"), run / "adapter")))
+
+
 def load_whole(folder, **options):
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, **options
@@ -173,5 +178,10 @@ def test_a_damaged_run_is_refused_and_nothing_is_written(tmp_path, layout):
     for damaged in ({n: t for n, t in tensors.items() if n != name}, tensors | {name: tensors[name] * torch.nan}):
         save_file(damaged, run / "adapter" / "adapter.safetensors")
         assert name in nibble_command("export", run, tmp_path / "out", "--as", layout, status=2).stderr
+    save_file({n: t for n, t in tensors.items() if "experts.up_proj" not in n}, run / "adapter" / "adapter.safetensors")
+    assert "tensors" in nibble_command("export", run, tmp_path / "out", "--as", layout, status=2).stderr
+    halved = {n: (t[..., :8, :] if "lora_A" in n else t[..., :8]).contiguous() for n, t in tensors.items()}
+    save_file(halved, run / "adapter" / "adapter.safetensors")
+    assert "model.layers.0." in nibble_command("export", run, tmp_path / "out", "--as", layout, status=2).stderr
     assert "not a run folder" in nibble_command("export", tmp_path, tmp_path / "out", "--as", layout, status=2).stderr
     assert list(tmp_path.iterdir()) == [run]

@@ -14,6 +14,7 @@ import nibble
 from policy import library
 from policy.experts import RoutedExperts
 from tests.agreement import IDS, assert_same_logits, logits_of
+from tests.builders import make_trainer, model_settings
 from tests.stock_models import make_stock
 
 FORMATS = ["nvfp4", "nf4"]
@@ -54,7 +55,8 @@ def test_peft_and_transformers_trainer_train_it_save_it_and_load_it(tmp_path, qu
         use_cpu=True,
     )
     trainer = Trainer(model, arguments, train_dataset=[{"input_ids": list(IDS), "labels": list(IDS)}] * 2)
-    trainer.train()
+    with pytest.warns(UserWarning, match="not the routed experts"):
+        trainer.train()
     assert trainer.state.log_history[11]["loss"] < 0.8 * trainer.state.log_history[0]["loss"]
     assert all(map(torch.equal, before, packed_tensors(model)))
     assert all("lora_" in name for name in load_file(tmp_path / "checkpoint-12" / "adapter_model.safetensors"))
@@ -83,7 +85,10 @@ def test_a_cast_leaves_the_experts_as_they_are_and_a_move_takes_everything(quant
 
 @pytest.mark.parametrize("quant", FORMATS)
 def test_the_state_dict_holds_the_whole_model(tmp_path, quant):
-    model = nibble.load("tiny-glm", quant)
+    make_trainer(model_settings()).save(tmp_path)
+    model = nibble.load("tiny-glm", quant, tmp_path / "adapter")
+    with pytest.warns(UserWarning, match="from_pretrained would leave them random"):
+        model.save_pretrained(tmp_path / "whole")
     save_file(model.state_dict(), tmp_path / "state.safetensors")
     other = copy.deepcopy(model)
     for tensor in other.state_dict().values():

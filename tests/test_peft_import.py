@@ -64,13 +64,15 @@ def test_an_adapter_with_tensors_for_each_expert_keeps_its_two_as(tmp_path):
     assert_library_and_trainer_match(expected, tmp_path / "base", tmp_path / "saved" / "adapter", "none")
 
 
-@pytest.mark.parametrize("dropped", [r"layers\.1\.mlp\.experts\.2\.up", r"experts\.5\.", r"layers\.2\.mlp\.experts"])
-def test_a_missing_expert_is_refused(tmp_path, dropped):
+@pytest.mark.parametrize(
+    "dropped", [r"layers\.1\.mlp\.experts\.2\.up", r"experts\.5\.", r"layers\.2\.mlp\.experts", "o_proj"]
+)
+def test_a_missing_expert_or_kind_of_module_is_refused(tmp_path, dropped):
     foreign.save_per_expert_adapter(make_stock("glm_moe_dsa"), tmp_path)
     foreign.edit_adapter(
         tmp_path / "adapter", lambda found: {n: t for n, t in found.items() if not re.search(dropped, n)}
     )
-    with pytest.raises(InputError, match=r"layers\.\d\.mlp\.experts"):
+    with pytest.raises(InputError, match=r"layers\.\d\.(mlp\.experts|self_attn)"):
         make_trainer(model_settings(tmp_path / "base", tmp_path / "adapter"))
 
 
@@ -83,6 +85,7 @@ def test_a_missing_expert_is_refused(tmp_path, dropped):
         ("modules_to_save", ["lm_head"]),
         ("trainable_token_indices", [1]),
         ("init_lora_weights", "pissa"),
+        ("r", "8"),
         ("peft_type", "IA3"),
         ("rank_pattern", {"o_proj": "two"}),
         ("alpha_pattern", {"(": 2}),

@@ -110,11 +110,14 @@ def test_an_interrupted_job_goes_on_where_it_stopped(source, tmp_path, monkeypat
     monkeypatch.setattr(base_writer, "write_tensors", stop_at_the_third)
     assert message in nibble_command("quantize", source, tmp_path / "out", status=1).stderr
     assert not (tmp_path / "out").exists()
+    nibble_command("quantize", source, tmp_path / "out", "--device", "abacus", status=2)
     for _ in range(2):  # The second finds it done.
         nibble_command("quantize", source, tmp_path / "out")
     assert written == [f"model-0000{number}" for number in (1, 2, 3, 3, 4)]
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "source", "unbroken"]
+    (tmp_path / "out" / "tokenizer.json").unlink()
+    assert "tokenizer.json has changed" in nibble_command("quantize", source, tmp_path / "out", status=2).stderr
 
 
 def test_the_remains_of_another_job_are_not_used(source, tmp_path, monkeypatch):

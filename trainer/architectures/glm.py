@@ -84,6 +84,7 @@ def _layer_specs(hf: Any, config: MLATransformerConfig) -> list[ModuleSpec]:
 def _refuse_variants(hf: Any) -> None:
     require("attention_bias", hf.attention_bias, False)
     require("rope_type", hf.rope_parameters["rope_type"], "default")
+    require("n_shared_experts > 0", hf.n_shared_experts > 0, True)
     require("n_group", hf.n_group, 1)
     require("norm_topk_prob", hf.norm_topk_prob, True)
     require("num_experts_per_tok > 1", hf.num_experts_per_tok > 1, True)
