@@ -22,11 +22,18 @@ class Lora(nn.Module):
 
     def forward(self, x: Tensor, counts: list[int] | None = None) -> Tensor:
         """For routed experts, `x` is sorted by expert and `counts` has each one's number of rows."""
-        a, b = _cast(self.a, x.dtype), _cast(self.b, x.dtype)
         if counts is None:
-            return F.linear(F.linear(x, a) * self.scale, b)
+            return self.expand(self.shrink(x))
+        a, b = _cast(self.a, x.dtype), _cast(self.b, x.dtype)
         ends = torch.tensor(list(itertools.accumulate(counts)), dtype=torch.int32, device=x.device)
         return _grouped_linear(_grouped_linear(x, a, ends) * self.scale, b, ends)
+
+    def shrink(self, x: Tensor) -> Tensor:
+        """Tensor parallelism exchanges this, which is far smaller than the input or the output."""
+        return F.linear(x, _cast(self.a, x.dtype)) * self.scale
+
+    def expand(self, shrunk: Tensor) -> Tensor:
+        return F.linear(shrunk, _cast(self.b, shrunk.dtype))
 
     def delta(self, dtype: torch.dtype) -> Tensor:
         """What the term adds to the weight matrix."""

@@ -62,7 +62,11 @@ class ModelSettings(Section):
     quant: Quant = "auto"
     """The format of the routed experts. `auto` is as stored, or NVFP4 if they are not stored in 4 bits."""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
-    """`auto` is a bf16 adapter with fp32 activations; the others set both."""
+    """`auto` is a bf16 adapter, with bf16 activations on a GPU and fp32 ones on a CPU. The others set both."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is `cuda` if the cluster has a GPU."""
+    matmul: Literal["auto", "portable", "transformer_engine"] = "auto"
+    """How the 4-bit experts are multiplied on a GPU. `auto` is our Triton kernel."""
     warm_start: str | None = Field(default=None, min_length=1)
     """An adapter folder to start from, nibble's or PEFT's. It supplies the `lora` keys left out."""
     lora: LoraSettings = LoraSettings()

@@ -5,9 +5,10 @@ import os
 import warnings
 
 
-def prepare_model_process() -> None:
-    """Call before torch is imported."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The models run on the CPU, and Megatron would use a GPU that it saw.
+def prepare_model_process(use_gpu: bool = False) -> None:
+    """Call before torch is imported. Models are put on the first GPU that the process can see."""
+    if not use_gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # On import, these list the GPU libraries that they did not find.
     warnings.filterwarnings("ignore", category=UserWarning, module="megatron")
     logging.getLogger("torch.utils.cpp_extension").addFilter(

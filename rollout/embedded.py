@@ -12,10 +12,10 @@ from torch import Tensor
 from policy.adapter import Adapter
 from policy.adapter_files import read_adapter
 from policy.base import Base
+from policy.devices import precision_of
 from policy.errors import CheckFailed
 from policy.messages import Ids
 from policy.model import attach_adapter, load_model
-from policy.precision import PRECISIONS
 from policy.prepare import prepare_base
 from policy.seeds import SEED_LIMIT, derive_seed
 from policy.settings import ModelSettings
@@ -28,7 +28,7 @@ class EmbeddedEngine:
     """Holds one adapter version at a time."""
 
     def __init__(self, settings: ModelSettings) -> None:
-        base, precision = Base(prepare_base(settings)), PRECISIONS[settings.dtype]
+        base, precision = Base(prepare_base(settings)), precision_of(settings.dtype, "cpu")
         self.adapter = Adapter.of(base, settings, precision.adapter)
         self.model = load_model(base, precision.activations)
         attach_adapter(self.model, self.adapter)

@@ -4,9 +4,17 @@ import pytest
 
 from rl.process import prepare_model_process
 
-prepare_model_process()
+prepare_model_process(use_gpu=bool(os.environ.get("NIBBLE_TEST_GPU")))  # Set by `make test-gpu`.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 os.environ.pop("RAY_ADDRESS", None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("it needs a CUDA GPU: run `make test-gpu` on a machine that has one")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from policy.adapter import Adapter
 from policy.base import Base
+from policy.devices import Precision
 from policy.errors import CheckFailed
 from policy.names import PROJECTIONS
-from policy.precision import Precision
 from trainer.architectures import blueprint_of
 from trainer.attention import PackState
 from trainer.layers import Experts, Norm

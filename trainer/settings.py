@@ -3,27 +3,29 @@
 import math
 from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from policy.settings import Section
+from trainer.layout import Layout
 
 
 class TrainerSettings(Section):
-    ranks: int = 1
-    """Trainer processes. This and the four parallel sizes must be 1."""
-    tp: int = 1
-    pp: int = 1
-    ep: int = 1
-    etp: int = 1
+    ranks: int = Field(default=1, ge=1, le=4096)
+    """Trainer processes, each with a GPU if there are any. What the four sizes below leave over is data parallelism."""
+    tp: int = Field(default=1, ge=1, le=64)
+    """Tensor parallelism, with sequence parallelism."""
+    pp: int = Field(default=1, ge=1, le=64)
+    ep: int = Field(default=1, ge=1, le=1024)
+    etp: int = Field(default=1, ge=1, le=64)
+    """Tensor parallelism within each routed expert."""
     token_budget: int = Field(default=8192, ge=1)
     """The tokens in one forward pass. It changes memory and speed, not the gradient."""
+    recompute: bool = True
+    """Keep only each layer's input, and compute the layer again in the backward pass."""
 
-    @field_validator("ranks", "tp", "pp", "ep", "etp")
-    @classmethod
-    def _single_rank(cls, size: int) -> int:
-        if size != 1:
-            raise ValueError("the trainer runs on one rank, so set it to 1")
-        return size
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.ranks, self.tp, self.pp, self.ep, self.etp)
 
 
 class StageSettings(Section):

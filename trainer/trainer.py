@@ -13,10 +13,10 @@ from torch import Tensor
 from policy.adapter import Adapter
 from policy.adapter_files import read_adapter, write_adapter
 from policy.base import Base
+from policy.devices import precision_of
 from policy.errors import CheckFailed
 from policy.files import TensorFile, write_tensors
 from policy.messages import AdapterVersion, Ids, Probe, Sample
-from policy.precision import PRECISIONS
 from policy.prepare import prepare_base
 from policy.seeds import derive_seed
 from policy.settings import ModelSettings, Target
@@ -39,7 +39,7 @@ class Trainer:
     def __init__(self, model: ModelSettings, settings: TrainerSettings, seed: int) -> None:
         join_single_rank()
         self._token_budget, self._seed, self._warm_start = settings.token_budget, seed, model.warm_start
-        base, precision = Base(prepare_base(model)), PRECISIONS[model.dtype]
+        base, precision = Base(prepare_base(model)), precision_of(model.dtype, "cpu")
         self.adapter = Adapter.of(base, model, precision.adapter)  # A bad warm start shows before the long load.
         self.model = build_model(base, precision, self.adapter)
         self.model.config.finalize_model_grads_func = finalize_model_grads
