@@ -1,4 +1,4 @@
-"""transformers' model, with packed experts and LoRA."""
+"""transformers' model, with packed experts, sparse attention and LoRA."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from policy.adapter import Adapter
 from policy.base import Base
 from policy.experts import RoutedExperts
+from policy.glm_attention import use_sparse_core
 from policy.skeleton import empty_model, expert_modules
 
 
@@ -28,6 +29,7 @@ def load_model(base: Base, dtype: torch.dtype, device_of: Callable[[str], Any] =
     # The frequencies are computed, not stored, so they are still on the meta device.
     model.model.rotary_emb = type(model.model.rotary_emb)(base.config).to(model.model.embed_tokens.weight.device)
     model.config.dtype = dtype
+    use_sparse_core(model)
     return model.requires_grad_(False).eval()
 
 

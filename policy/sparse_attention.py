@@ -1,19 +1,45 @@
-"""Causal top-k attention over a pack of samples, at a cost that follows each sample's own length."""
+"""Causal top-k attention, a chunk of queries at a time, so that memory grows only linearly with the length.
 
+A chunk is computed in fp32 whatever the inputs' type. Backward computes its attention weights again.
+"""
+
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 _MAX_PADDING = 1.25  # Samples are batched together while the longest is at most this much longer.
+_CPU_BYTES = 32 * 2**20  # Larger blocks come fresh from the system each time, and are slow to touch.
+_GPU_BYTES = 2**30  # Enough work to hide the cost of launching a chunk's kernels.
+
+
+def working_bytes(device_type: str) -> int:
+    """The bound on a chunk's temporaries, unless a single query needs more."""
+    return _CPU_BYTES if device_type == "cpu" else _GPU_BYTES
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """A padded batch. Its queries are its last tokens: all of them, unless a cache holds earlier keys."""
+
+    queries: Tensor
+    """`[samples, queries]`, of rows of the query tensor."""
+    keys: Tensor
+    """`[samples, keys]`, of rows of the key tensor. Padding comes last."""
+    seen: Tensor
+    """`[samples, queries]`: how many of its sample's first keys a query may see. 0 for padding, whose output is 0."""
 
 
 @dataclass(frozen=True)
 class PackLayout:
     """How to cut a pack into padded batches of samples of similar length, and how to put it back."""
 
-    batches: list[Tensor]
-    """Each `[samples, length]`, of indices into the pack. Padding repeats a sample's last token."""
+    sequences: list[Sequences]
     restore: Tensor
     """Where each token of the pack lies in the flattened batches."""
     positions: Tensor
@@ -23,7 +49,7 @@ class PackLayout:
     def of(lengths: Tensor) -> "PackLayout":
         starts = lengths.cumsum(0) - lengths
         positions = torch.arange(int(lengths.sum()), device=lengths.device) - starts.repeat_interleave(lengths)
-        batches, restore, offset = [], torch.empty_like(positions), 0
+        sequences, restore, offset = [], torch.empty_like(positions), 0
         left = lengths.argsort(descending=True, stable=True)
         while len(left):
             longest = int(lengths[left[0]])
@@ -32,9 +58,14 @@ class PackLayout:
             steps, last = torch.arange(longest, device=lengths.device), lengths[members, None] - 1
             batch, is_real = starts[members, None] + steps.minimum(last), steps <= last
             restore[batch[is_real]] = offset + is_real.flatten().nonzero()[:, 0]
-            batches.append(batch)
+            sequences.append(Sequences(batch, batch, (steps + 1) * is_real))
             offset += batch.numel()
-        return PackLayout(batches, restore, positions)
+        return PackLayout(sequences, restore, positions)
+
+    @property
+    def batches(self) -> list[Tensor]:
+        """Each `[samples, length]`, of indices into the pack. Padding repeats a sample's last token."""
+        return [batch.queries for batch in self.sequences]
 
     @property
     def longest(self) -> int:
@@ -42,22 +73,37 @@ class PackLayout:
 
 
 Selection = list[Tensor | None]
-"""For each batch of a layout, the keys that each query may see, `[samples, length, top_k]`, or None for all."""
+"""For each batch, the keys chosen for its queries past `top_k`: int32 `[samples, those queries, top_k]`, or None."""
+
+
+def take(tokens: Tensor, batch: Tensor) -> Tensor:
+    """From `[tokens, ...]` to `[samples, length, ...]`."""
+    return tokens.index_select(0, batch.flatten()).unflatten(0, batch.shape)
 
 
 def select_keys(queries: Tensor, keys: Tensor, head_weights: Tensor, layout: PackLayout, top_k: int) -> Selection:
-    """The indexer's choice. Its `queries` are `[tokens, heads, dim]`, `keys` `[tokens, dim]`, all fp32."""
-    selection: Selection = []
-    for batch in layout.batches:
-        if batch.shape[1] <= top_k:
-            selection.append(None)
-            continue
-        batch_keys = take(keys, batch).mT
-        scores = keys.new_zeros(*batch.shape, batch.shape[1])
-        for query, weight in zip(queries.unbind(1), head_weights.unbind(1), strict=True):
-            scores.addcmul_((take(query, batch) @ batch_keys).relu_(), take(weight, batch)[..., None])
-        selection.append(scores.masked_fill_(_future(batch), -torch.inf).topk(top_k).indices)
-    return selection
+    """The indexer's choice. Its `queries` are `[tokens, heads, dim]`, and `keys` `[tokens, dim]`."""
+    return [select_in(batch, queries, take(keys, batch.keys), head_weights, top_k) for batch in layout.sequences]
+
+
+@torch.no_grad()
+def select_in(batch: Sequences, queries: Tensor, keys: Tensor, head_weights: Tensor, top_k: int) -> Tensor | None:
+    """The choice for one batch, whose indexer `keys` are already in its order: `[samples, keys, dim]`."""
+    (samples, length), width, (heads, dim) = batch.queries.shape, batch.keys.shape[1], queries.shape[1:]
+    if width <= top_k:
+        return None
+    cached, keys = width - length, keys.float()
+    first = max(top_k - cached, 0)
+    chosen = keys.new_empty(samples, length - first, top_k, dtype=torch.int32)
+    floats = (heads + 4) * width + 2 * heads * dim + 3 * top_k
+    with torch.autocast(keys.device.type, enabled=False):
+        for group, span in _tiles(samples, range(first, length), 0, floats, keys.device):
+            rows, end = batch.queries[group, span], cached + span.stop
+            scores = (take(queries, rows).float().flatten(1, 2) @ keys[group, :end].mT).relu_()
+            scores = (take(head_weights, rows).float()[:, :, None] @ scores.view(*rows.shape, heads, end))[:, :, 0]
+            scores.masked_fill_(torch.arange(end, device=keys.device) >= batch.seen[group, span, None], -torch.inf)
+            chosen[group, span.start - first : span.stop - first] = scores.topk(top_k, sorted=False).indices
+    return chosen
 
 
 def attend(
@@ -67,24 +113,106 @@ def attend(
 
     The values are the keys' first `value_dim` channels. The result is `[tokens, heads * value_dim]`.
     """
-    outputs = []
-    for batch, selected in zip(layout.batches, selection or [None] * len(layout.batches), strict=True):
-        hidden = _future(batch)[None]  # [1 or samples, length, length]
-        if selected is not None:
-            hidden = hidden | hidden.new_ones(*batch.shape, batch.shape[1]).scatter_(2, selected, False)
-        batch_keys = take(keys, batch)
-        scores = (take(queries, batch).flatten(1, 2) @ batch_keys.mT).unflatten(1, (batch.shape[1], -1))
-        weights = (scores.float() * scale).masked_fill(hidden[:, :, None], -torch.inf).softmax(-1).to(keys.dtype)
-        outputs.append((weights.flatten(1, 2) @ batch_keys[..., :value_dim]).view(batch.numel(), -1))
-    return torch.cat(outputs).index_select(0, layout.restore)
+    return attend_in(layout.sequences, queries, keys, value_dim, scale, selection)
 
 
-def take(tokens: Tensor, batch: Tensor) -> Tensor:
-    """From `[tokens, ...]` to `[samples, length, ...]`."""
-    return tokens.index_select(0, batch.flatten()).unflatten(0, batch.shape)
+def attend_in(
+    batches: list[Sequences], queries: Tensor, keys: Tensor, value_dim: int, scale: float, selection: Selection | None
+) -> Tensor:
+    """As `attend`, for batches that need not come from a pack."""
+    return _Attend.apply(queries, keys, value_dim, scale, batches, selection or [None] * len(batches))
 
 
-def _future(batch: Tensor) -> Tensor:
-    """Padding comes last, so hiding the future hides it from every real token too."""
-    length = batch.shape[1]
-    return torch.ones(length, length, dtype=torch.bool, device=batch.device).triu(1)
+@dataclass(frozen=True)
+class _Chunk:
+    """Groups of queries. Those of a group read the same keys."""
+
+    rows: Tensor  # [groups, queries]
+    columns: Tensor  # [groups, keys]
+    hidden: Tensor  # [groups, queries, 1, keys]
+
+    def weigh(self, queries: Tensor, keys: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Its scaled queries, `[groups, queries * heads, dim]`, its keys, and the attention weights between them."""
+        q, k = take(queries, self.rows).float().mul_(scale).flatten(1, 2), take(keys, self.columns).float()
+        scores = (q @ k.mT).unflatten(1, (self.rows.shape[1], -1)).masked_fill_(self.hidden, -torch.inf)
+        # Padding sees no key, so its softmax is NaN.
+        return q, k, scores.softmax(-1).masked_fill_(self.hidden, 0).flatten(1, 2)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, queries: Tensor, keys: Tensor, value_dim: int, scale: float, batches: Any, selection: Selection
+    ) -> Tensor:
+        ctx.save_for_backward(queries, keys)
+        ctx.scale, ctx.batches, ctx.selection = scale, batches, selection
+        output = queries.new_zeros(len(queries), queries.shape[1] * value_dim)
+
+        def add(chunk: _Chunk) -> None:
+            _, k, weights = chunk.weigh(queries, keys, scale)
+            _add_rows(output, chunk.rows, weights @ k[..., :value_dim])
+
+        with torch.autocast(keys.device.type, enabled=False):
+            for chunk in _chunks(batches, selection, queries):
+                add(chunk)  # As a call, so that one chunk's temporaries are gone before the next one's are made.
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys = ctx.saved_tensors
+        grad = grad.unflatten(1, (queries.shape[1], -1))
+        query_grad, key_grad = queries.new_zeros(queries.shape), keys.new_zeros(keys.shape, dtype=torch.float32)
+
+        def add(chunk: _Chunk) -> None:
+            q, k, weights = chunk.weigh(queries, keys, ctx.scale)
+            # Padded to the keys' width, so that the values' gradient adds to the keys' in place.
+            above = F.pad(take(grad, chunk.rows).float().flatten(1, 2), (0, k.shape[2] - grad.shape[2]))
+            score_grad = (above @ k.mT).mul_(weights)
+            score_grad.addcmul_(weights, score_grad.sum(-1, keepdim=True), value=-1)
+            _add_rows(query_grad, chunk.rows, (score_grad @ k).mul_(ctx.scale))
+            _add_rows(key_grad, chunk.columns, torch.bmm(score_grad.mT, q, out=k).baddbmm_(weights.mT, above))
+
+        with torch.autocast(keys.device.type, enabled=False):
+            for chunk in _chunks(ctx.batches, ctx.selection, queries):
+                add(chunk)
+        return query_grad, key_grad.to(keys.dtype), None, None, None, None
+
+
+def _add_rows(total: Tensor, rows: Tensor, terms: Tensor) -> None:
+    total.view(len(total), -1).index_add_(0, rows.flatten(), terms.reshape(rows.numel(), -1).to(total.dtype))
+
+
+def _chunks(batches: list[Sequences], selection: Selection, queries: Tensor) -> Iterator[_Chunk]:
+    """Queries within the first `top_k` share their sample's keys. Each later one is a group, with keys of its own."""
+    heads, dim = queries.shape[1:]
+
+    def floats(keys: int) -> tuple[int, int]:
+        """The most that backward holds for a group's keys, and for one query."""
+        return keys * (3 * dim // 2 + 8), heads * (2 * keys + 4 * dim) + keys
+
+    for batch, chosen in zip(batches, selection, strict=True):
+        samples, length = batch.queries.shape
+        cached, first = batch.keys.shape[1] - length, length - (0 if chosen is None else chosen.shape[1])
+        for group, span in _tiles(samples, range(first), *floats(cached + first), queries.device):
+            places = torch.arange(cached + span.stop, device=queries.device)
+            hidden = places >= batch.seen[group, span, None, None]
+            yield _Chunk(batch.queries[group, span], batch.keys[group, : len(places)], hidden)
+        if chosen is None:
+            continue
+        for group, span in _tiles(samples, range(first, length), 0, sum(floats(chosen.shape[2])), queries.device):
+            places = chosen[group, span.start - first : span.stop - first].long()
+            columns = batch.keys[group].gather(1, places.flatten(1)).view(-1, places.shape[2])
+            hidden = (places >= batch.seen[group, span, None]).view(len(columns), 1, 1, -1)
+            yield _Chunk(batch.queries[group, span].reshape(-1, 1), columns, hidden)
+
+
+def _tiles(
+    samples: int, queries: range, sample_floats: int, query_floats: int, device: torch.device
+) -> Iterator[tuple[slice, slice]]:
+    """Slices of samples and of queries that fit the budget: several whole samples, or a part of one."""
+    budget = working_bytes(device.type) // 4
+    group = max(1, budget // (sample_floats + max(1, len(queries)) * query_floats))
+    span = max(1, (budget - sample_floats) // query_floats)
+    for sample, query in itertools.product(range(0, samples, group), queries[::span]):
+        yield slice(sample, sample + group), slice(query, min(query + span, queries.stop))

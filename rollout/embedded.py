@@ -1,6 +1,6 @@
 """The engine that runs in the rollout actor: transformers' model on our kernels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,25 +12,29 @@ from torch import Tensor
 from policy.adapter import Adapter
 from policy.adapter_files import read_adapter
 from policy.base import Base
-from policy.devices import precision_of
+from policy.devices import model_device, precision_of
 from policy.errors import CheckFailed
 from policy.messages import Ids
 from policy.model import attach_adapter, load_model
 from policy.prepare import prepare_base
 from policy.seeds import SEED_LIMIT, derive_seed
 from policy.settings import ModelSettings
+from policy.sparse_attention import working_bytes
 from rollout.engine import Reply, Request, Sampling
 
-_MAX_BATCH = 256
+MAX_BATCH = 256
+MAX_PREFILL_TOKENS = 32_768
+"""A batch's requests times its longest prompt. A prompt that is longer still makes a batch of its own."""
 
 
 class EmbeddedEngine:
     """Holds one adapter version at a time."""
 
     def __init__(self, settings: ModelSettings) -> None:
-        base, precision = Base(prepare_base(settings)), precision_of(settings.dtype, "cpu")
+        self.device = model_device()
+        base, precision = Base(prepare_base(settings)), precision_of(settings.dtype, self.device.type)
         self.adapter = Adapter.of(base, settings, precision.adapter)
-        self.model = load_model(base, precision.activations)
+        self.model = load_model(base, precision.activations, lambda name: self.device)
         attach_adapter(self.model, self.adapter)
         self._loaded: str | None = None
 
@@ -45,16 +49,20 @@ class EmbeddedEngine:
 
     @torch.inference_mode()
     def score(self, ids: Ids, adapter: str | None) -> list[float]:
-        tokens = torch.tensor(ids)
+        tokens = torch.tensor(ids, device=self.device)
         with self._using(adapter):
-            logits = self.model(tokens[None], use_cache=False).logits[0, :-1]
-        return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0].tolist()
+            hidden = self.model.model(tokens[None], use_cache=False).last_hidden_state[0, :-1]
+            rows = max(1, working_bytes(self.device.type) // (3 * 4 * self.model.config.vocab_size))  # 3 fp32 copies
+            return torch.cat(list(map(self._logprobs, hidden.split(rows), tokens[1:].split(rows)))).tolist()
+
+    def _logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = self.model.lm_head(hidden) / getattr(self.model.config, "logits_scaling", 1)  # Granite has one.
+        return logits.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], sampling: Sampling, adapter: str | None) -> list[Reply]:
         with self._using(adapter):
-            batches = (requests[start : start + _MAX_BATCH] for start in range(0, len(requests), _MAX_BATCH))
-            return [reply for batch in batches for reply in self._decode(batch, sampling)]
+            return [reply for batch in _batches(requests) for reply in self._decode(batch, sampling)]
 
     def _using(self, adapter: str | None) -> AbstractContextManager[None]:
         if adapter is None:
@@ -66,10 +74,13 @@ class EmbeddedEngine:
     def _decode(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
         # Equal prompts are computed once. `rows` says which row of the model's batch each live request reads.
         prompts: dict[Ids, int] = {}
-        rows = torch.tensor([prompts.setdefault(request.prompt, len(prompts)) for request in requests])
+        rows = torch.tensor(
+            [prompts.setdefault(request.prompt, len(prompts)) for request in requests], device=self.device
+        )
         width = max(map(len, prompts))
-        tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts])
-        mask = (torch.arange(width, 0, -1) <= torch.tensor([len(prompt) for prompt in prompts])[:, None]).long()
+        tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=self.device)
+        lengths = tokens.new_tensor([len(prompt) for prompt in prompts])
+        mask = (torch.arange(width, 0, -1, device=self.device) <= lengths[:, None]).long()
         cache: Any = None
 
         live = list(range(len(requests)))
@@ -94,13 +105,27 @@ class EmbeddedEngine:
             cache, kept = output.cache, rows[going_on]
             if length == 1 or len(going_on) < len(live):  # Fork the shared prompts, or drop what has ended.
                 cache.batch_select_indices(kept)
-            live, rows = [live[i] for i in going_on], torch.arange(len(going_on))
-            tokens, mask = torch.tensor([[ids[i]] for i in going_on]), F.pad(mask[kept], (0, 1), value=1)
+            live, rows = [live[i] for i in going_on], torch.arange(len(going_on), device=self.device)
+            tokens, mask = tokens.new_tensor([[ids[i]] for i in going_on]), F.pad(mask[kept], (0, 1), value=1)
 
         return [
             Reply(tuple(t for t, _ in pairs), tuple(p for _, p in pairs), pairs[-1][0] not in sampling.stop_ids)
             for pairs in sampled
         ]
+
+
+def _batches(requests: Sequence[Request]) -> Iterator[list[Request]]:
+    """Equal prompts count each time, because decoding gives each its own copy of the cache."""
+    batch: list[Request] = []
+    width = 0
+    for request in requests:
+        width = max(width, len(request.prompt))
+        if batch and (len(batch) == MAX_BATCH or (len(batch) + 1) * width > MAX_PREFILL_TOKENS):
+            yield batch
+            batch, width = [], len(request.prompt)
+        batch.append(request)
+    if batch:
+        yield batch
 
 
 def _sample(logits: Tensor, rows: Tensor, uniforms: list[float]) -> tuple[list[int], list[float]]:
@@ -109,6 +134,6 @@ def _sample(logits: Tensor, rows: Tensor, uniforms: list[float]) -> tuple[list[i
     if logprobs.isnan().any():
         raise CheckFailed("the engine's logits are not finite: resume from an earlier checkpoint with a lower lr")
     cumulative = logprobs.exp().cumsum(-1)[rows]
-    thresholds = torch.tensor(uniforms, dtype=torch.float64)[:, None] * cumulative[:, -1:]
+    thresholds = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
     ids = torch.searchsorted(cumulative, thresholds, right=True)[:, 0].clamp(max=logits.shape[1] - 1)
     return ids.tolist(), logprobs[rows, ids].tolist()
