@@ -21,6 +21,7 @@ from policy.adapter_files import read_for_base
 from policy.base import Base
 from policy.errors import InputError
 from policy.files import read_json
+from policy.matmul import AUTO, checked_matmul, use_matmul
 from policy.model import attach_adapter, load_model
 from policy.names import PROJECTIONS
 from policy.prepare import prepare_base, with_lora_resolved
@@ -42,6 +43,8 @@ def load(base: Any, quant: Any, adapter: Any, dtype: Any, device_map: Any) -> An
     checkpoint = Base(prepare_base(settings))
     dtype = _resolve_dtype(dtype, device_map)
     devices = _resolve_devices(checkpoint, dtype, device_map)
+    for gpu in sorted({device for device in devices.values() if device.startswith("cuda")}):
+        checked_matmul("auto", checkpoint, dtype, gpu)  # To fail before the load, and not at first use.
     factors = None
     if warm_start:
         spec, tensors = read_for_base(Path(warm_start), checkpoint.matrices())
@@ -52,6 +55,7 @@ def load(base: Any, quant: Any, adapter: Any, dtype: Any, device_map: Any) -> An
     defaults = GenerationConfig.from_dict(read_json(generation)) if generation.exists() else None
 
     model = load_model(checkpoint, dtype, functools.partial(_device_of, devices))
+    use_matmul(model, AUTO)
     if factors:
         attach_adapter(model, factors)
         model.requires_grad_(False)

@@ -1,13 +1,12 @@
 """The low-rank term of one projection."""
 
-import itertools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_GROUPED_ALIGNMENT = 8  # grouped_mm wants rows of a multiple of 16 bytes.
+from policy.kernels.grouped_linear import grouped_linear
 
 
 class Lora(nn.Module):
@@ -25,8 +24,7 @@ class Lora(nn.Module):
         if counts is None:
             return self.expand(self.shrink(x))
         a, b = _cast(self.a, x.dtype), _cast(self.b, x.dtype)
-        ends = torch.tensor(list(itertools.accumulate(counts)), dtype=torch.int32, device=x.device)
-        return _grouped_linear(_grouped_linear(x, a, ends) * self.scale, b, ends)
+        return grouped_linear(grouped_linear(x, a, counts) * self.scale, b, counts)
 
     def shrink(self, x: Tensor) -> Tensor:
         """Tensor parallelism exchanges this, which is far smaller than the input or the output."""
@@ -38,16 +36,6 @@ class Lora(nn.Module):
     def delta(self, dtype: torch.dtype) -> Tensor:
         """What the term adds to the weight matrix."""
         return _cast(self.b, dtype) @ _cast(self.a, dtype) * self.scale
-
-
-def _grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    experts, n_out, n_in = weights.shape
-    if experts == 1:
-        return F.linear(x, weights[0])
-    more_out, more_in = -n_out % _GROUPED_ALIGNMENT, -n_in % _GROUPED_ALIGNMENT
-    if more_out or more_in:
-        return _grouped_linear(F.pad(x, (0, more_in)), F.pad(weights, (0, more_in, 0, more_out)), ends)[:, :n_out]
-    return F.grouped_mm(x, weights.mT, offs=ends)
 
 
 def _cast(factor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -53,6 +53,7 @@ def decode(codes: Tensor, absmax: Tensor, shape: tuple[int, ...]) -> Tensor:
 class Nf4Stack(PackedStack):
     """`shape` is one matrix's `(out, in)`; `codes` is `[experts, out*in/2]`, and `absmax` `[experts, out*in/64]`."""
 
+    form = "nf4"
     codes: Tensor
     absmax_bits: Tensor
 
@@ -63,6 +64,9 @@ class Nf4Stack(PackedStack):
 
     def matrix(self, expert: int) -> Tensor:
         return decode(self.codes[expert], self.absmax_bits[expert].view(torch.float32), self.shape[1:])
+
+    def parts(self) -> tuple[Tensor, ...]:
+        return self.codes, self.absmax_bits.view(torch.float32)
 
     def _packed(self) -> cpu.Packed:
         absmax = self.absmax_bits.numpy().view(np.float32)

@@ -62,6 +62,7 @@ def decode(codes: Tensor, scales: Tensor, global_scale: Tensor) -> Tensor:
 class Nvfp4Stack(PackedStack):
     """`codes` is `[experts, out, in/2]`, `scales` `[experts, out, in/16]`, and `global_scales` `[experts]`."""
 
+    form = "nvfp4"
     codes: Tensor
     scales: Tensor
     global_scale_bits: Tensor
@@ -75,6 +76,9 @@ class Nvfp4Stack(PackedStack):
 
     def matrix(self, expert: int) -> Tensor:
         return decode(self.codes[expert], self.scales[expert], self.global_scale_bits.view(torch.float32)[expert])
+
+    def parts(self) -> tuple[Tensor, ...]:
+        return self.codes, self.scales, self.global_scale_bits.view(torch.float32)
 
     def _packed(self) -> cpu.Packed:
         global_scales = self.global_scale_bits.numpy().view("float32")

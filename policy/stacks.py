@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -30,9 +31,9 @@ class Stack(nn.Module, ABC):
         return _Product.apply(rows, self, counts)
 
     def multiply(self, rows: Tensor, counts: list[int], transpose: bool) -> Tensor:
-        """`rows @ W.T` for each expert if `transpose`, else `rows @ W`. One matrix is decoded at a time."""
+        """`rows @ W.T` for each expert if `transpose`, else `rows @ W`. At most one matrix is decoded at a time."""
         experts, n_out, n_in = self.shape
-        width, result_width = (n_in, n_out) if transpose else (n_out, n_in)
+        width = n_in if transpose else n_out
         # The kernels check no bounds.
         if rows.shape != (sum(counts), width) or len(counts) != experts or min(counts, default=0) < 0:
             raise ValueError(
@@ -41,10 +42,10 @@ class Stack(nn.Module, ABC):
             )
         stops = list(accumulate(counts))
         spans = [(expert, stops[expert] - count, stops[expert]) for expert, count in enumerate(counts) if count]
-        return self._product(rows.detach(), spans, transpose, result_width)
+        return self._product(rows.detach(), spans, transpose)
 
-    def _product(self, rows: Tensor, spans: list[Span], transpose: bool, width: int) -> Tensor:
-        return _multiply_each(rows, spans, transpose, width, lambda expert: self._operand(expert).to(rows.dtype))
+    def _product(self, rows: Tensor, spans: list[Span], transpose: bool) -> Tensor:
+        return _multiply_each(self, rows, spans, transpose, lambda expert: self._operand(expert).to(rows.dtype))
 
     def _operand(self, expert: int) -> Tensor:
         """The matrix, in whichever float dtype costs least."""
@@ -67,37 +68,66 @@ class DenseStack(Stack):
         return self.weights[expert]
 
 
+@dataclass(frozen=True)
+class Matmul:
+    """A way to multiply by 4-bit experts. `policy.matmul` chooses and checks one."""
+
+    name: str
+    product: Callable[["PackedStack", Tensor, list[Span], bool], Tensor]
+    """Takes the stack, the rows, a span for each expert that has any, and `transpose`."""
+    rounds_rows: bool = False
+    """Whether the forward product rounds its rows to NVFP4."""
+
+
 class PackedStack(Stack):
     """Experts that stay in 4 bits. Every buffer has an integer type, so that casting the model cannot round a scale."""
+
+    form: str
+    matmul: Matmul | None = None
+    """Until one is chosen, Numba serves a CPU and the portable path any other device."""
+
+    @abstractmethod
+    def parts(self) -> tuple[Tensor, ...]:
+        """Views of the codes, the block scales and, if the format has them, the global scales."""
 
     @abstractmethod
     def _packed(self) -> cpu.Packed:
         """The buffers as the CPU kernels read them, with no copy of the weights."""
 
-    def _product(self, rows: Tensor, spans: list[Span], transpose: bool, width: int) -> Tensor:
-        if not rows.is_cpu:
-            return super()._product(rows, spans, transpose, width)
-        packed, source = self._packed(), rows.float().contiguous()
-        limit = FUSED_MAX_ROWS if transpose and packed.is_fusable else 0
-        few = [span for span in spans if span[2] - span[1] <= limit]
-        many = [span for span in spans if span[2] - span[1] > limit]
-        scratch = source.new_empty(self.shape[1:] if many else 0)
+    def _product(self, rows: Tensor, spans: list[Span], transpose: bool) -> Tensor:
+        return (self.matmul or (NUMBA if rows.is_cpu else PORTABLE)).product(self, rows, spans, transpose)
 
-        def decode(expert: int) -> Tensor:
-            cpu.dequantize(packed, expert, scratch.numpy())
-            return scratch
 
-        result = _multiply_each(source, many, transpose, width, decode)
-        if few:
-            cpu.fused_multiply(packed, few, source.numpy(), result.numpy())
-        return result.to(rows.dtype)
+def _portably(stack: PackedStack, rows: Tensor, spans: list[Span], transpose: bool) -> Tensor:
+    return Stack._product(stack, rows, spans, transpose)
+
+
+def _with_numba(stack: PackedStack, rows: Tensor, spans: list[Span], transpose: bool) -> Tensor:
+    packed, source = stack._packed(), rows.float().contiguous()
+    limit = FUSED_MAX_ROWS if transpose and packed.is_fusable else 0
+    few = [span for span in spans if span[2] - span[1] <= limit]
+    many = [span for span in spans if span[2] - span[1] > limit]
+    scratch = source.new_empty(stack.shape[1:] if many else 0)
+
+    def decode(expert: int) -> Tensor:
+        cpu.dequantize(packed, expert, scratch.numpy())
+        return scratch
+
+    result = _multiply_each(stack, source, many, transpose, decode)
+    if few:
+        cpu.fused_multiply(packed, few, source.numpy(), result.numpy())
+    return result.to(rows.dtype)
+
+
+PORTABLE = Matmul("portable", _portably)
+NUMBA = Matmul("numba", _with_numba)
 
 
 def _multiply_each(
-    rows: Tensor, spans: list[Span], transpose: bool, width: int, matrix_of: Callable[[int], Tensor]
+    stack: Stack, rows: Tensor, spans: list[Span], transpose: bool, matrix_of: Callable[[int], Tensor]
 ) -> Tensor:
     """Rows outside `spans` are left unset."""
-    result = rows.new_empty(len(rows), width)
+    result = rows.new_empty(len(rows), stack.shape[1 if transpose else 2])
     for expert, start, stop in spans:
         matrix = matrix_of(expert)
         torch.mm(rows[start:stop], matrix.T if transpose else matrix, out=result[start:stop])  # Autocast skips `out=`.

@@ -1,5 +1,7 @@
 """The steps that encoders and decoders share, in plain torch."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,6 +24,12 @@ def pack(codes: Tensor, *, high_first: bool) -> Tensor:
     return (pairs << 4 | pairs >> 8 if high_first else pairs | pairs >> 4).to(torch.uint8)
 
 
+def integers_on(device: torch.device, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+    """`values` in int32. A copy from memory that is not pinned would make the host wait for the GPU."""
+    on_host = torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    return on_host.to(device, non_blocking=True)
+
+
 class Table:
     """A lookup table, copied to each device only once."""
 
@@ -29,7 +37,10 @@ class Table:
         self._values = values
         self._copies: dict[torch.device, Tensor] = {}
 
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._copies:
+            self._copies[device] = torch.tensor(self._values, device=device)
+        return self._copies[device]
+
     def __getitem__(self, indices: Tensor) -> Tensor:
-        if indices.device not in self._copies:
-            self._copies[indices.device] = torch.tensor(self._values, device=indices.device)
-        return self._copies[indices.device].index_select(0, indices.flatten().int()).view(indices.shape)
+        return self.on(indices.device).index_select(0, indices.flatten().int()).view(indices.shape)

@@ -1,0 +1,102 @@
+"""Comparing a way to multiply experts with the portable one, on a small random input."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from policy import nf4, nvfp4
+from policy.errors import CheckFailed
+from policy.lora import Lora
+from policy.stacks import PORTABLE, Matmul, PackedStack
+
+# Kernels treat few rows an expert differently from many. Each case has an expert with none.
+_COUNTS = ([3, 0, 1], [0, 131, 38])
+_RANKS = (4, 16)  # One that is padded for grouped_mm, and one that is not.
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+_TF32_TOLERANCE = 5e-3  # LoRA runs on torch's own kernels, which the user may have allowed TF32.
+# The rows' largest number. Its mantissa is a prime, so that almost none lands on a tie when rounded to 4 bits.
+_LARGEST = 251 / 32
+
+
+def check_product(matmul: Matmul, form: str, matrix: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    """The product and the input gradient, for experts of the format `form` and the shape `matrix`."""
+    with _in_isolation(device) as generator:
+        stack = random_stack(form, len(_COUNTS[0]), matrix, generator).to(device)
+        for counts in _COUNTS:
+            rows, upstream = (_normal(generator, dtype, sum(counts), width).to(device) for width in matrix[::-1])
+            rows[0, 0] = _LARGEST
+            stack.matmul = matmul
+            found = stack.multiply(rows, counts, True), stack.multiply(upstream, counts, False)
+            rows = _rounded_to_nvfp4(rows) if matmul.rounds_rows else rows
+            stack.matmul = PORTABLE
+            expected = stack.multiply(rows.double(), counts, True), stack.multiply(upstream.double(), counts, False)
+            for name, ours, theirs in zip(("product", "input gradient"), found, expected, strict=True):
+                what = f"the {matmul.name} kernel's {name} for {form} experts {list(matrix)}"
+                _compare(what, ours, theirs, _TOLERANCES[dtype], "set model.matmul=portable")
+
+
+def check_lora(matrix: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    """The grouped LoRA term and its three gradients, against a loop over experts."""
+    (n_out, n_in), counts = matrix, [*_COUNTS[0], *_COUNTS[1]]
+    with _in_isolation(device) as generator:
+        for rank in _RANKS:
+            shapes = (sum(counts), n_in), (len(counts), rank, n_in), (len(counts), n_out, rank)
+            x, a, b = (nn.Parameter(_normal(generator, dtype, *shape).to(device) / 4) for shape in shapes)
+            upstream = _normal(generator, dtype, sum(counts), n_out).to(device)
+            term = Lora(a, b, 0.5)(x, counts)
+            found = term, *torch.autograd.grad(term, (x, a, b), upstream)
+            each = zip(x.double().split(counts), a.double(), b.double(), strict=True)
+            term = torch.cat([0.5 * rows @ down.T @ up.T for rows, down, up in each])
+            expected = term, *torch.autograd.grad(term, (x, a, b), upstream.double())
+            names = "value", "input gradient", "gradient of A", "gradient of B"
+            for name, ours, theirs in zip(names, found, expected, strict=True):
+                what = f"the grouped LoRA term's {name} for experts {list(matrix)} at rank {rank}"
+                mend = "use another version of torch, or set model.dtype=fp32"
+                _compare(what, ours, theirs, max(_TOLERANCES[dtype], _TF32_TOLERANCE), mend)
+
+
+def random_stack(form: str, experts: int, matrix: tuple[int, ...], generator: torch.Generator) -> PackedStack:
+    """Any codes, under scales that differ between blocks and between experts, on the generator's device."""
+    n_out, n_in = matrix
+    with generator.device:
+        codes = torch.randint(256, (experts, n_out * n_in // 2), dtype=torch.uint8, generator=generator)
+        if form == "nf4":
+            return nf4.Nf4Stack(codes, torch.rand(experts, n_out * n_in // nf4.BLOCK, generator=generator), matrix)
+        scales = torch.randint(0x7F, (experts, n_out, n_in // nvfp4.BLOCK), dtype=torch.uint8, generator=generator)
+        return nvfp4.Nvfp4Stack(codes.view(experts, n_out, -1), scales, torch.linspace(1e-3, 2e-3, experts))
+
+
+@contextmanager
+def _in_isolation(device: torch.device) -> Iterator[torch.Generator]:
+    """A check may run inside the user's forward pass. It must not touch their random numbers or their checkpointing."""
+    with (
+        torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+    ):
+        yield torch.Generator().manual_seed(0)
+
+
+def _normal(generator: torch.Generator, dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=dtype)
+
+
+def _rounded_to_nvfp4(rows: Tensor) -> Tensor:
+    global_scale = nvfp4.global_scale_for(rows)
+    return nvfp4.decode(*nvfp4.encode(rows, global_scale), global_scale)
+
+
+@torch.no_grad()
+def _compare(what: str, found: Tensor, expected: Tensor, tolerance: float, mend: str) -> None:
+    """The worst row's error against a typical row's size, so that one wrong row is not averaged away."""
+    errors, sizes = (part.double().flatten(1).norm(dim=1) for part in (found.double() - expected, expected))
+    error = float(errors.max() / sizes.square().mean().sqrt())
+    if not error <= tolerance:  # NaN fails too.
+        raise CheckFailed(
+            f"{what}, in {found.dtype} on {found.device}, is off the portable path's by {error:.2g}, "
+            f"where {tolerance:.2g} is allowed: {mend}"
+        )
