@@ -68,6 +68,7 @@ def launch_of(
         "DEPTH": 32 if rows.dtype == torch.float32 else 64,
         "num_warps": 8 if is_large else 4,
         "num_stages": 3,
+        "enable_fp_fusion": True,  # Triton warns unless told, as its default is changing.
     }
 
 
