@@ -44,7 +44,7 @@ def _check_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 class SparseAttention(stock.GlmMoeDsaAttention):
     """Absorbed MLA: `kv_b_proj` acts on queries and outputs, so the latent keys are never expanded for each head."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         hidden_states: Tensor,
         position_embeddings: Rotation,
@@ -79,6 +79,8 @@ class SparseAttention(stock.GlmMoeDsaAttention):
         queries = torch.cat([absorbed, _rotate(q_rotary, position_embeddings).to(absorbed.dtype)], dim=-1)
         read = attend_in(batches, queries.flatten(0, 1), keys.flatten(0, 1), self.kv_lora_rank, self.scaling, selection)
         values = torch.einsum("blhr,rhd->blhd", read.view(samples, length, self.num_heads, -1), value_up) + value_bias
+        if attention_mask.ndim == 2:  # Padding reads no value, so it gets none of their bias.
+            values = values * (batches[0].seen > 0)[:, :, None, None]
         return self.o_proj(values.flatten(2)), None, selection
 
     def _up_projections(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,7 +101,7 @@ class ChunkedIndexer(stock.GlmMoeDsaIndexer):
     """It only ranks keys, so constant factors are left out."""
 
     @torch.no_grad()
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         hidden: Tensor,
         query_latent: Tensor,

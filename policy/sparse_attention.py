@@ -5,6 +5,7 @@ A chunk is computed in fp32 whatever the inputs' type. Backward computes its att
 
 import itertools
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 _MAX_PADDING = 1.25  # Samples are batched together while the longest is at most this much longer.
+_HIDDEN = -1e30  # Finite, because padding sees no key and its softmax must not be NaN.
+_FEW_KEYS = 16  # With fewer, a CPU multiplies much faster with the keys on the left.
 _CPU_BYTES = 32 * 2**20  # Larger blocks come fresh from the system each time, and are slow to touch.
 _GPU_BYTES = 2**30  # Enough work to hide the cost of launching a chunk's kernels.
 
@@ -96,7 +99,7 @@ def select_in(batch: Sequences, queries: Tensor, keys: Tensor, head_weights: Ten
     first = max(top_k - cached, 0)
     chosen = keys.new_empty(samples, length - first, top_k, dtype=torch.int32)
     floats = (heads + 4) * width + 2 * heads * dim + 3 * top_k
-    with torch.autocast(keys.device.type, enabled=False):
+    with _without_autocast(keys.device.type):
         for group, span in _tiles(samples, range(first, length), 0, floats, keys.device):
             rows, end = batch.queries[group, span], cached + span.stop
             scores = (take(queries, rows).float().flatten(1, 2) @ keys[group, :end].mT).relu_()
@@ -129,14 +132,15 @@ class _Chunk:
 
     rows: Tensor  # [groups, queries]
     columns: Tensor  # [groups, keys]
-    hidden: Tensor  # [groups, queries, 1, keys]
+    places: Tensor  # Of those keys in their sample: [keys] or [groups, 1, keys]
+    seen: Tensor  # [groups, queries, 1]
 
     def weigh(self, queries: Tensor, keys: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
         """Its scaled queries, `[groups, queries * heads, dim]`, its keys, and the attention weights between them."""
         q, k = take(queries, self.rows).float().mul_(scale).flatten(1, 2), take(keys, self.columns).float()
-        scores = (q @ k.mT).unflatten(1, (self.rows.shape[1], -1)).masked_fill_(self.hidden, -torch.inf)
-        # Padding sees no key, so its softmax is NaN.
-        return q, k, scores.softmax(-1).masked_fill_(self.hidden, 0).flatten(1, 2)
+        bias = torch.where(self.places < self.seen, 0.0, _HIDDEN)
+        scores = _dots(q, k).unflatten(1, (self.rows.shape[1], -1)).add_(bias[:, :, None])
+        return q, k, scores.softmax(-1).mul_(self.seen[..., None] > 0).flatten(1, 2)
 
 
 class _Attend(torch.autograd.Function):
@@ -152,7 +156,7 @@ class _Attend(torch.autograd.Function):
             _, k, weights = chunk.weigh(queries, keys, scale)
             _add_rows(output, chunk.rows, weights @ k[..., :value_dim])
 
-        with torch.autocast(keys.device.type, enabled=False):
+        with _without_autocast(keys.device.type):
             for chunk in _chunks(batches, selection, queries):
                 add(chunk)  # As a call, so that one chunk's temporaries are gone before the next one's are made.
         return output
@@ -168,15 +172,25 @@ class _Attend(torch.autograd.Function):
             q, k, weights = chunk.weigh(queries, keys, ctx.scale)
             # Padded to the keys' width, so that the values' gradient adds to the keys' in place.
             above = F.pad(take(grad, chunk.rows).float().flatten(1, 2), (0, k.shape[2] - grad.shape[2]))
-            score_grad = (above @ k.mT).mul_(weights)
+            score_grad = _dots(above, k).mul_(weights)
             score_grad.addcmul_(weights, score_grad.sum(-1, keepdim=True), value=-1)
             _add_rows(query_grad, chunk.rows, (score_grad @ k).mul_(ctx.scale))
             _add_rows(key_grad, chunk.columns, torch.bmm(score_grad.mT, q, out=k).baddbmm_(weights.mT, above))
 
-        with torch.autocast(keys.device.type, enabled=False):
+        with _without_autocast(keys.device.type):
             for chunk in _chunks(ctx.batches, ctx.selection, queries):
                 add(chunk)
         return query_grad, key_grad.to(keys.dtype), None, None, None, None
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[Any]:
+    return torch.autocast(device_type, enabled=False) if torch.amp.is_autocast_available(device_type) else nullcontext()
+
+
+def _dots(rows: Tensor, keys: Tensor) -> Tensor:
+    if keys.shape[1] < _FEW_KEYS:
+        return (keys @ rows.mT).mT.contiguous()
+    return rows @ keys.mT
 
 
 def _add_rows(total: Tensor, rows: Tensor, terms: Tensor) -> None:
@@ -189,22 +203,22 @@ def _chunks(batches: list[Sequences], selection: Selection, queries: Tensor) -> 
 
     def floats(keys: int) -> tuple[int, int]:
         """The most that backward holds for a group's keys, and for one query."""
-        return keys * (3 * dim // 2 + 8), heads * (2 * keys + 4 * dim) + keys
+        return keys * (3 * dim // 2 + 8), heads * (2 * keys + 4 * dim) + 2 * keys
 
     for batch, chosen in zip(batches, selection, strict=True):
         samples, length = batch.queries.shape
         cached, first = batch.keys.shape[1] - length, length - (0 if chosen is None else chosen.shape[1])
         for group, span in _tiles(samples, range(first), *floats(cached + first), queries.device):
             places = torch.arange(cached + span.stop, device=queries.device)
-            hidden = places >= batch.seen[group, span, None, None]
-            yield _Chunk(batch.queries[group, span], batch.keys[group, : len(places)], hidden)
+            columns = batch.keys[group, : len(places)]
+            yield _Chunk(batch.queries[group, span], columns, places, batch.seen[group, span, None])
         if chosen is None:
             continue
         for group, span in _tiles(samples, range(first, length), 0, sum(floats(chosen.shape[2])), queries.device):
             places = chosen[group, span.start - first : span.stop - first].long()
             columns = batch.keys[group].gather(1, places.flatten(1)).view(-1, places.shape[2])
-            hidden = (places >= batch.seen[group, span, None]).view(len(columns), 1, 1, -1)
-            yield _Chunk(batch.queries[group, span].reshape(-1, 1), columns, hidden)
+            rows, seen = batch.queries[group, span].reshape(-1, 1), batch.seen[group, span].reshape(-1, 1, 1)
+            yield _Chunk(rows, columns, places.view(len(rows), 1, -1), seen)
 
 
 def _tiles(

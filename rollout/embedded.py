@@ -14,6 +14,7 @@ from policy.adapter_files import read_adapter
 from policy.base import Base
 from policy.devices import model_device, precision_of
 from policy.errors import CheckFailed
+from policy.matmul import checked_matmul, use_matmul
 from policy.messages import Ids
 from policy.model import attach_adapter, load_model
 from policy.prepare import prepare_base
@@ -33,8 +34,10 @@ class EmbeddedEngine:
     def __init__(self, settings: ModelSettings) -> None:
         self.device = model_device()
         base, precision = Base(prepare_base(settings)), precision_of(settings.dtype, self.device.type)
+        matmul = checked_matmul(settings.matmul, base, precision.activations, self.device)
         self.adapter = Adapter.of(base, settings, precision.adapter)
         self.model = load_model(base, precision.activations, lambda name: self.device)
+        use_matmul(self.model, matmul)
         attach_adapter(self.model, self.adapter)
         self._loaded: str | None = None
 

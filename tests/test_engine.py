@@ -3,11 +3,16 @@ from collections import Counter
 import pytest
 import torch
 
-from policy.errors import CheckFailed
+from policy import sparse_attention
+from policy.errors import CheckFailed, InputError
+from policy.stacks import PORTABLE, PackedStack
+from rollout import embedded
 from rollout.embedded import EmbeddedEngine
 from rollout.engine import Request, Sampling
+from tests.allocations import Allocations
 from tests.builders import model_settings
-from tests.oracle import random_ids
+from tests.oracle import VOCABULARY, logprobs_of, random_ids
+from tests.stock_models import make_stock
 
 
 @pytest.fixture
@@ -44,6 +49,45 @@ def test_equal_prompts_are_computed_once_and_later_tokens_use_the_cache(engine):
     requests = [Request(random_ids(20, seed % 2), seed) for seed in range(16)]
     engine.generate(requests, Sampling(1.0, 3, frozenset()), None)
     assert shapes == [(2, 20), (16, 1), (16, 1)]
+
+
+def test_a_batch_is_bounded_by_its_padded_tokens(engine, monkeypatch):
+    requests = [Request(random_ids(length, seed), seed) for seed, length in enumerate([5, 20, 5, 5, 70, 5, 5])]
+    sampling, shapes = Sampling(1.0, 1, frozenset()), []
+    together = engine.generate(requests, sampling, None)
+    monkeypatch.setattr(embedded, "MAX_PREFILL_TOKENS", 60)
+    engine.model.model.embed_tokens.register_forward_hook(lambda _, inputs, output: shapes.append(inputs[0].shape))
+    assert [reply.ids for reply in engine.generate(requests, sampling, None)] == [reply.ids for reply in together]
+    assert shapes == [(3, 20), (1, 5), (1, 70), (2, 5)]
+
+
+def test_scoring_and_generating_make_nothing_square(engine, monkeypatch):
+    monkeypatch.setattr(sparse_attention, "working_bytes", lambda device_type: 2**20)
+    ids = random_ids(1024, 0)
+    with Allocations() as made:
+        engine.score(ids, None)
+        engine.generate([Request(ids, 0), Request(ids[:900], 1)], Sampling(1.0, 2, frozenset()), None)
+    assert made.most_elements < 0.8 * len(ids) ** 2
+
+
+@pytest.mark.parametrize("kind", ["glm_moe_dsa", "granitemoe"])
+def test_scores_match_transformers_without_the_whole_table_of_logits(tmp_path, monkeypatch, kind):
+    stock, ids, rows = make_stock(kind), random_ids(30, 0), []
+    stock.save_pretrained(tmp_path)
+    engine = EmbeddedEngine(model_settings(tmp_path, quant="none"))
+    monkeypatch.setattr(embedded, "working_bytes", lambda device_type: 100 * VOCABULARY)
+    engine.model.lm_head.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[:-1].numel()))
+    torch.testing.assert_close(torch.tensor(engine.score(ids, None)), logprobs_of(stock, ids), atol=1e-4, rtol=0)
+    assert max(rows) < 10
+    assert engine.score(ids[:1], None) == []
+
+
+def test_the_recipes_matmul_is_used_or_refused_before_the_load(oracle, monkeypatch):
+    model = EmbeddedEngine(model_settings(oracle.base, matmul="portable")).model
+    assert {module.matmul.name for module in model.modules() if isinstance(module, PackedStack)} == {PORTABLE.name}
+    monkeypatch.delattr(embedded, "load_model")
+    with pytest.raises(InputError, match="needs a Blackwell GPU"):
+        EmbeddedEngine(model_settings(oracle.base, matmul="transformer_engine"))
 
 
 def test_a_version_that_is_not_loaded_is_refused(engine):
