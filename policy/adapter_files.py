@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from policy import peft_files
+from policy.cuts import Shape
 from policy.errors import InputError
-from policy.files import TensorFile, open_tensors, read_versioned, write_tensors, write_versioned
+from policy.files import open_tensors, read_versioned, stream_tensors, tensor_file, write_versioned
 from policy.settings import AdapterSpec, ModelSettings
 
 if TYPE_CHECKING:
@@ -20,21 +21,25 @@ FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "adapter.json", "adapter.safetensors"
 
 
-def write_adapter(folder: Path, spec: AdapterSpec, tensors: Mapping[str, Tensor]) -> None:
+def write_adapter(
+    folder: Path, spec: AdapterSpec, shapes: Mapping[str, Shape], dtype: Any, tensors: Iterable[tuple[str, Tensor]]
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_tensors(folder / WEIGHTS, {name: tensor.detach().clone() for name, tensor in tensors.items()})
+    stream_tensors(folder / WEIGHTS, shapes, dtype, tensors)
     described: dict[str, Any] = {"lora": spec.settings.model_dump(), "experts_share_gate_up_a": spec.shares_gate_up_a}
-    described["tensors"] = len(tensors)
+    described["tensors"] = len(shapes)
     write_versioned(folder / CONFIG, FORMAT_VERSION, described | ({"modules": spec.modules} if spec.modules else {}))
 
 
-def read_adapter(folder: Path) -> Mapping[str, Tensor]:
-    return peft_files.read_adapter(folder) if _is_peft(folder) else TensorFile(folder / WEIGHTS)
+def read_adapter(folder: Path, mapped: bool = False) -> Mapping[str, Tensor]:
+    return peft_files.read_adapter(folder) if _is_peft(folder) else tensor_file(folder / WEIGHTS, mapped)
 
 
-def read_for_base(folder: Path, matrices: Mapping[str, tuple[int, ...]]) -> tuple[AdapterSpec, Mapping[str, Tensor]]:
+def read_for_base(
+    folder: Path, matrices: Mapping[str, Shape], mapped: bool = False
+) -> tuple[AdapterSpec, Mapping[str, Tensor]]:
     """PEFT's config says which modules it adapts only by patterns, so it takes the base's `matrices` to read it."""
-    spec, tensors = read_spec(folder), read_adapter(folder)
+    spec, tensors = read_spec(folder), read_adapter(folder, mapped)
     return (peft_files.complete_spec(folder, spec.settings, tensors, matrices) if _is_peft(folder) else spec), tensors
 
 

@@ -1,16 +1,19 @@
 """Reading a checkpoint under logical names, a matrix at a time. 4-bit bytes are taken as they are."""
 
 import copy
+import functools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from policy.encodings import FLOATS, PLAIN, Headers, Plain, Shape, encoding_of
+from policy.cuts import Cut, Shape, shape_of, whole
+from policy.encodings import FLOATS, PLAIN, Headers, Parts, Plain, encoding_of
 from policy.errors import InputError
 from policy.experts import RoutedExperts
 from policy.files import open_tensors
@@ -56,22 +59,32 @@ class Base:
         """The shape of each module that is a matrix, or a stack of them."""
         return {name.removesuffix(".weight"): shape for name, shape in self.shapes.items() if len(shape) > 1}
 
-    def read(self, name: str, expert: int | None = None) -> Tensor:
-        """A tensor, or one expert of a stack: in its stored type, or in fp32 if it is stored quantized."""
-        stored = self._stored[name][0]
-        if expert is not None and len(stored.shape) == 3:
-            matrix = stored.encoding.decode(self._read_parts(stored, expert), stored.shape[1:])
-            return matrix if name.endswith("down_proj.weight") else matrix.chunk(2)[name.endswith("up_proj.weight")]
-        stored = self._stored[name][expert or 0]
-        return stored.encoding.decode(self._read_parts(stored), stored.shape)
+    def read(self, name: str, expert: int | None = None, cut: Cut | None = None) -> Tensor:
+        """A tensor, or one expert of a stack, or a `cut` of either: in its stored type, or in fp32 if it is quantized."""
+        is_fused = len(self._stored[name][0].shape) == 3
+        stored = self._stored[name][0 if is_fused else expert or 0]
+        if not is_fused and cut in (None, whole(stored.shape)):
+            return stored.encoding.decode(self._read_parts(stored), stored.shape)
+
+        def narrow(tensor: Tensor) -> Tensor:
+            if is_fused and not name.endswith("down_proj.weight"):
+                tensor = tensor.chunk(2)[name.endswith("up_proj.weight")]
+            return tensor[cut or ()]
+
+        def pick(parts: Parts) -> Parts:
+            return {suffix: part[expert] for suffix, part in parts.items()} if is_fused else parts
+
+        if stored.encoding is PLAIN:
+            return self._read_parts(stored, lambda parts: {"": narrow(pick(parts)[""])})[""]
+        return narrow(stored.encoding.decode(self._read_parts(stored, pick), stored.shape[-2:])).clone()
 
     def read_experts(
-        self, module: str, experts: Sequence[int] | None = None, dtype: torch.dtype = torch.float32
+        self, module: str, share: Mapping[str, Cut] | None = None, dtype: torch.dtype = torch.float32
     ) -> RoutedExperts:
-        """Some or all of the experts of `model.layers.N.mlp.experts`. `dtype` is for those that are not in 4 bits."""
-        return RoutedExperts(
-            {name: self._read_stack(f"{module}.{name}.weight", experts, dtype) for name in PROJECTIONS}
-        )
+        """`model.layers.N.mlp.experts`, or a rank's `share` of it. `dtype` is for experts that are not in 4 bits."""
+        names = {projection: f"{module}.{projection}.weight" for projection in PROJECTIONS}
+        cuts = share or {name: whole(self.shapes[name]) for name in names.values()}
+        return RoutedExperts({key: self._read_stack(name, cuts[name], dtype) for key, name in names.items()})
 
     def dtype_of(self, name: str, usual: torch.dtype) -> torch.dtype:
         return torch.float32 if name in self._in_fp32 else usual
@@ -96,28 +109,36 @@ class Base:
                 if extra in self._files:
                     yield extra, self._files[extra].get_tensor(extra)
 
-    def _read_stack(self, name: str, experts: Sequence[int] | None, dtype: torch.dtype) -> Stack:
-        count, *matrix = self.shapes[name]
-        experts = range(count) if experts is None else experts
+    def _read_stack(self, name: str, cut: Cut, dtype: torch.dtype) -> Stack:
+        experts, shape = range(cut[0].start, cut[0].stop), self.shapes[name][1:]
         if self.is_packed(name):
-            each = [self._read_parts(self._stored[name][expert]) for expert in experts]
+            select = None if cut[1:] == whole(shape) else lambda parts: self._quantized.cut(parts, shape, cut[1:])
+            mapping = functools.cache(open_tensors)
+            each = [self._read_parts(self._stored[name][expert], select, mapping) for expert in experts]
             parts = {suffix: torch.stack([parts[suffix] for parts in each]) for suffix in each[0]}
-            return self._quantized.pack(parts, tuple(matrix))
+            return self._quantized.pack(parts, shape_of(cut[1:]))
         if self.source.scheme.four_bit_format:
             log.warning(f"{self.name} stores {name} unquantized, and it stays so")
-        weights = torch.empty(len(experts), *matrix, dtype=dtype)
+        weights = torch.empty(shape_of(cut), dtype=dtype)
         for weight, expert in zip(weights, experts, strict=True):
-            weight.copy_(self.read(name, expert))
+            weight.copy_(self.read(name, expert, cut[1:]))
         return DenseStack(weights)
 
-    def _read_parts(self, stored: _Stored, expert: int | None = None) -> dict[str, Tensor]:
-        parts = {}
-        for suffix in stored.encoding.headers(stored.shape):
-            file, name = self._files[stored.name + suffix], stored.name + suffix
-            if expert is None:
-                parts[suffix] = file.get_tensor(name)
-            else:  # Only a mapped file gives a slice without reading the whole tensor.
-                parts[suffix] = open_tensors(self._paths[file]).get_slice(name)[expert].clone()
+    def _read_parts(
+        self,
+        stored: _Stored,
+        select: Callable[[Parts], Parts] | None = None,
+        mapping: Callable[[Path], Any] = open_tensors,
+    ) -> Parts:
+        """With `select`, the files are mapped for a moment, so that only what it picks is read."""
+        files = {suffix: self._files[stored.name + suffix] for suffix in stored.encoding.headers(stored.shape)}
+        if select:
+            files = {suffix: mapping(self._paths[file]) for suffix, file in files.items()}
+        parts = {suffix: file.get_tensor(stored.name + suffix) for suffix, file in files.items()}
+        if select:
+            parts = {
+                suffix: part.clone(memory_format=torch.contiguous_format) for suffix, part in select(parts).items()
+            }
         if not stored.encoding.is_sound(parts):
             flaw = "NaN or infinity" if stored.encoding is PLAIN else "a NaN or negative scale, or a NaN weight"
             raise InputError(f"{self.name}: {stored.name} holds {flaw}: use a sound copy of the base")

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from policy import fp8, nf4, nvfp4
+from policy.cuts import Cut, Shape
 from policy.quantization_config import Scheme
 from policy.stacks import Stack
 
-Shape = tuple[int, ...]
 Parts = Mapping[str, Tensor]
 """By suffix."""
 Headers = dict[str, tuple[Shape, tuple[str, ...]]]
@@ -36,6 +36,10 @@ class Plain:
 
     def pack(self, parts: Parts, shape: Shape) -> Stack:
         """For a 4-bit format, the stored bytes as they are. Each of `parts` has a leading axis of experts."""
+        raise NotImplementedError
+
+    def cut(self, parts: Parts, shape: Shape, cut: Cut) -> Parts:
+        """For a 4-bit format, the stored form of a part of one matrix. No block may be split."""
         raise NotImplementedError
 
 
@@ -74,6 +78,13 @@ class ModelOpt(Plain):
     def pack(self, parts: Parts, shape: Shape) -> Stack:
         return nvfp4.Nvfp4Stack(parts[self.codes], parts["_scale"], self._multiplier(parts))
 
+    def cut(self, parts: Parts, shape: Shape, cut: Cut) -> Parts:
+        rows, columns = cut
+        codes, scales = (
+            parts[key][rows, _scaled(columns, per)] for key, per in ((self.codes, 2), ("_scale", nvfp4.BLOCK))
+        )
+        return {**parts, self.codes: codes, "_scale": scales}
+
     def _multiplier(self, parts: Parts) -> Tensor:
         return parts[self.global_scale].float().flatten()
 
@@ -98,6 +109,16 @@ class Nf4(Plain):
     def pack(self, parts: Parts, shape: Shape) -> Stack:
         return nf4.Nf4Stack(parts[""], parts["_absmax"], (shape[0], shape[1]))
 
+    def cut(self, parts: Parts, shape: Shape, cut: Cut) -> Parts:
+        rows, columns = cut
+
+        def take(flat: Tensor, per: int) -> Tensor:
+            if columns == slice(0, shape[1]):  # Blocks may then cross rows.
+                return flat[_scaled(slice(rows.start * shape[1], rows.stop * shape[1]), per)]
+            return flat.view(shape[0], -1)[rows, _scaled(columns, per)].flatten()
+
+        return {"": take(parts[""], 2), "_absmax": take(parts["_absmax"], nf4.BLOCK)}
+
 
 PLAIN = Plain()
 
@@ -108,6 +129,12 @@ def encoding_of(scheme: Scheme) -> Plain:
     return {"float": PLAIN, "modelopt": ModelOpt(), "compressed-tensors": CompressedTensors(), "nf4": Nf4()}[
         scheme.kind
     ]
+
+
+def _scaled(weights: slice, per: int) -> slice:
+    """The entries for a range of weights, where one entry stands for `per`."""
+    assert weights.start % per == weights.stop % per == 0
+    return slice(weights.start // per, weights.stop // per)
 
 
 def _is_finite(tensor: Tensor) -> bool:

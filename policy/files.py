@@ -1,13 +1,15 @@
 """Stored JSON and safetensors, with errors that name the file."""
 
 import json
+import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from policy.cuts import Shape
 from policy.errors import InputError
 
 
@@ -48,17 +50,16 @@ def open_tensors(path: Path, framework: str = "pt", backend: str = "mmap") -> An
         raise InputError(f"{path} is not a whole safetensors file ({error}): copy or download it again") from None
 
 
-class TensorFile(Mapping[str, Any]):
-    """Each tensor is read when it is asked for, and nothing is kept."""
+class LazyTensors(Mapping[str, Any]):
+    """Each tensor is made when it is asked for, and nothing is kept."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = open_tensors(path, backend="pread")
-        self._names = dict.fromkeys(self._file.keys())
+    def __init__(self, names: Iterable[str], make: Callable[[str], Any]) -> None:
+        self._names, self._make = dict.fromkeys(names), make
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise KeyError(name)
-        return self._file.get_tensor(name)
+        return self._make(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -68,6 +69,12 @@ class TensorFile(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def tensor_file(path: Path, mapped: bool = False) -> LazyTensors:
+    """Of a `mapped` tensor only the parts that are used are read, but they count as memory while the file is open."""
+    file = open_tensors(path, backend="mmap" if mapped else "pread")
+    return LazyTensors(file.keys(), file.get_tensor)
 
 
 def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
@@ -81,6 +88,24 @@ def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
     partial.chmod(mode)
     flush_to_disk(partial)
     partial.replace(path)
+
+
+def stream_tensors(path: Path, shapes: Mapping[str, Shape], dtype: Any, tensors: Iterable[tuple[str, Any]]) -> None:
+    """Write safetensors as they come, in the order of `shapes`. The library would need them all at once."""
+    import torch
+
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    kind, end = {torch.bfloat16: "BF16", torch.float32: "F32"}[dtype], 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for (name, shape), (given, tensor) in zip(shapes.items(), tensors, strict=True):
+            assert (given, tensor.shape, tensor.dtype) == (name, shape, dtype)
+            file.write(tensor.detach().flatten().contiguous().view(torch.uint8).numpy())
 
 
 def flush_to_disk(path: Path) -> None:

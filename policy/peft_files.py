@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from policy.errors import InputError
-from policy.files import TensorFile, open_tensors, read_json
+from policy.files import open_tensors, read_json, tensor_file
 from policy.names import PROJECTIONS, factor_name, fused_name, target_of
 from policy.settings import AdapterSpec, LoraSettings
 
@@ -71,7 +71,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 def read_adapter(folder: Path) -> dict[str, Tensor]:
     import torch
 
-    config, stored = _read_config(folder), dict(TensorFile(folder / WEIGHTS))
+    config, stored = _read_config(folder), tensor_file(folder / WEIGHTS, mapped=True)
     tensors: dict[str, Tensor] = {}
     per_expert: dict[str, dict[int, str]] = {}
     for key, name in _read_names(folder, config).items():

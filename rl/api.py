@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from policy.adapter_files import read_spec
 from policy.errors import InputError
+from policy.messages import Ids
 from policy.prepare import check_warm_start, prepare_base, with_lora_resolved
 from policy.progress import show_logs
 from policy.settings import Quant
@@ -19,7 +20,7 @@ from rl.display import print_summary
 from rl.jsonl import read_rows, token_ids
 from rl.process import prepare_model_process
 from rl.recipe import load_recipe, with_absolute_paths
-from rl.run_folder import RunFolder, newest_adapter
+from rl.run_folder import RunFolder, nearest_folder, newest_adapter
 from rl.schema import STAGES, Recipe
 from rl.sft_data import read_sft_data
 from rl.steps import has_reached_target, steps_left
@@ -98,9 +99,10 @@ def evaluate(recipe: str, overrides: Sequence[str], episodes: int | None, video:
 
     from rl.actors import Rollouts, wait_until_started
     from rl.evaluation import evaluation_metrics, film_best, play_evaluation
+    from rl.placement import placement
 
-    with ray_cluster(), ExitStack() as stack:
-        rollouts = Rollouts(stack, adapter, model, settings.env, settings.rollout)
+    with ray_cluster(), placement(model.device, 0, settings.rollout.replicas) as places, ExitStack() as stack:
+        rollouts = Rollouts(stack, places.rollouts, adapter, model, settings.env, settings.rollout)
         wait_until_started(rollouts)
         if video and not rollouts.can_film():
             raise InputError(f"{settings.env.id} has no rgb_array render mode: leave out --video")
@@ -116,11 +118,18 @@ def score(
 ) -> Iterator[list[float]]:
     """For each line of `tokens`, the log-probability of every token after the first."""
     settings = with_absolute_paths(load_recipe(recipe, overrides))
-    prepare_model_process()
+    prepare_model_process(use_gpu=settings.model.device != "cpu")
     model = with_lora_resolved(settings.model)
     vocabulary = find_source(model.base, model.layers).config["vocab_size"]
     sequences = read_rows(tokens, lambda row: token_ids(row, vocabulary))
     check_warm_start(model)
+    if side == "trainer" and settings.trainer.ranks > 1:
+        yield from _score_on_ranks(settings.model_copy(update={"model": model}), sequences)
+        return
+    from policy.devices import model_device
+
+    if model.device == "cuda" and model_device().type != "cuda":
+        raise InputError("model.device is cuda, and torch sees no GPU here: set model.device=cpu")
     if side == "trainer":
         from trainer.trainer import Trainer
 
@@ -132,6 +141,19 @@ def score(
         if model.warm_start:
             engine.load_stored(Path(model.warm_start))
         yield from (engine.score(ids, model.warm_start) for ids in sequences)
+
+
+def _score_on_ranks(recipe: Recipe, sequences: Sequence[Ids]) -> list[list[float]]:
+    from rl.actors import RemoteTrainer, wait_until_started
+    from rl.placement import placement
+
+    prepare_base(recipe.model)
+    with ray_cluster(), placement(recipe.model.device, recipe.trainer.ranks, 0) as places, ExitStack() as stack:
+        trainer = RemoteTrainer(
+            stack, places.trainer, nearest_folder(recipe.run_dir), recipe.model, recipe.trainer, recipe.seed
+        )
+        wait_until_started(trainer)
+        return trainer.score(sequences)
 
 
 def _resolve_for_training(recipe: Recipe) -> Recipe:

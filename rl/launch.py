@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
 from policy.messages import Sample
 from rl.actors import RemoteTrainer, Rollouts, wait_until_started
 from rl.cluster import ray_cluster
 from rl.display import StepDisplay
 from rl.loop import run_dapo, run_sft
+from rl.placement import placement
 from rl.run import Run
 from rl.run_folder import RunFolder
 from rl.schema import Recipe
@@ -19,18 +21,27 @@ from rollout.groups import group_seeds
 log = logging.getLogger("nibble")
 
 
+def start_actors(stack: ExitStack, recipe: Recipe, shared: Path) -> tuple[RemoteTrainer, Rollouts | None]:
+    """With their wiring proved, and a canary in place of the adapter. `shared` is a folder that every node can see."""
+    model, env = recipe.model, recipe.env if recipe.plays else None
+    stack.enter_context(ray_cluster())
+    places = stack.enter_context(placement(model.device, recipe.trainer.ranks, recipe.rollout.replicas if env else 0))
+    log.info(
+        f"loading {model.base}, on {'GPUs' if places.device == 'cuda' else 'the CPU'}, with {recipe.trainer.layout}"
+    )
+    trainer = RemoteTrainer(stack, places.trainer, shared, model, recipe.trainer, recipe.seed)
+    rollouts = Rollouts(stack, places.rollouts, shared, model, env, recipe.rollout) if env else None
+    wait_until_started(trainer, rollouts)
+    _prove_wiring(recipe, trainer, rollouts)
+    return trainer, rollouts
+
+
 def launch(recipe: Recipe, folder: RunFolder, sft_rows: Sequence[Sample]) -> None:
     with ExitStack() as stack:
-        log.info(f"starting the trainer and loading {recipe.model.base}, on the CPU")
-        stack.enter_context(ray_cluster())
         model = recipe.model
         if folder.checkpoint:  # Its adapter says which factors there are. The recipe's warm start may be gone.
             model = model.model_copy(update={"warm_start": str(folder.path / "adapter")})
-        marker = folder.path / "run.json"
-        trainer = RemoteTrainer(stack, marker, model, recipe.trainer, recipe.seed)
-        rollouts = Rollouts(stack, marker, model, recipe.env, recipe.rollout) if recipe.env and recipe.plays else None
-        wait_until_started(trainer, rollouts)
-        _prove_wiring(recipe, trainer, rollouts)
+        trainer, rollouts = start_actors(stack, recipe.model_copy(update={"model": model}), folder.path)
         if checkpoint := folder.checkpoint:
             log.info(f"going on from {checkpoint.folder}")
             trainer.restore(checkpoint.folder, recipe.stage(checkpoint.stage))

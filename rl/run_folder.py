@@ -37,6 +37,11 @@ def newest_adapter(run_dir: Path) -> Path:
     return run_dir / "adapter"
 
 
+def nearest_folder(run_dir: str) -> Path:
+    """For a command that must not make `run_dir`, a folder on the same storage."""
+    return next(path for path in (Path(run_dir), *Path(run_dir).parents) if path.is_dir())
+
+
 class RunFolder:
     def __init__(self, recipe: Recipe) -> None:
         """Only reads. A recipe whose model differs from the stored run's is refused."""

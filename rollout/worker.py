@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from policy.devices import model_device, precision_of
 from policy.errors import CheckFailed, InputError
 from policy.messages import AdapterVersion, Ids
 from policy.seeds import derive_seed
@@ -22,7 +23,8 @@ from rollout.sync_check import SyncReport, load_and_prove
 
 class RolloutWorker:
     def __init__(self, model: ModelSettings, env: EnvSettings, settings: RolloutSettings) -> None:
-        self._env_settings, self._history, self._is_bf16 = env, settings.history, model.dtype == "bf16"
+        self._env_settings, self._history = env, settings.history
+        self._is_bf16 = precision_of(model.dtype, model_device().type).activations.itemsize == 2
         self._envs: list[TextEnv] = [make_env(env)]  # A bad environment shows before the long load.
         self._dialogue = Dialogue(find_source(model.base, model.layers).folder)
         self._sampling = Sampling(settings.temperature, settings.max_tokens, self._dialogue.stop_ids)

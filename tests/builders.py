@@ -2,6 +2,7 @@
 
 import json
 
+import torch
 from typer.testing import CliRunner
 
 from policy.messages import Sample
@@ -22,8 +23,8 @@ def tiny_glm():
     return prepare_base(model_settings()).folder
 
 
-def make_trainer(settings, token_budget=8192):
-    return Trainer(settings, TrainerSettings(token_budget=token_budget), seed=0)
+def make_trainer(settings, token_budget=8192, recompute=False, peers=None, **layout):
+    return Trainer(settings, TrainerSettings(token_budget=token_budget, recompute=recompute, **layout), 0, peers)
 
 
 def engine_like(trainer, settings):
@@ -48,12 +49,22 @@ def whole(ids):
     return Sample(ids, tuple(range(1, len(ids))))
 
 
+def gathered(trainer, kind):
+    return {name: tensor for layer in trainer.gathered(kind) for name, tensor in layer.items()}
+
+
 def factors_of(trainer):
     return {name: factor.detach().clone() for name, factor in trainer.adapter.parameters().items()}
 
 
 def gradients_of(trainer):
     return {name: factor.main_grad.clone() for name, factor in trainer.adapter.parameters().items()}
+
+
+def state_of(trainer):
+    kinds = ("master", "exp_avg", "exp_avg_sq")
+    state = {f"{name}.{kind}": tensor for kind in kinds for name, tensor in gathered(trainer, kind).items()}
+    return state | {"steps": torch.tensor(trainer.optimizer.steps)}
 
 
 def same_bits(first, second):

@@ -48,10 +48,10 @@ def test_an_unquantized_checkpoint_is_read_under_either_of_transformers_names(tm
 )
 def test_stored_bytes_are_taken_as_they_are(tmp_path, tool, codes):
     foreign.save_quantized(make_stock("glm_moe_dsa"), tmp_path, tool)
-    gate, up, _ = Base(find_source(str(tmp_path))).read_experts("model.layers.1.mlp.experts", [5, 3]).stacks
+    gate, up, _ = Base(find_source(str(tmp_path))).read_experts("model.layers.1.mlp.experts").stacks
     stored = stored_in(tmp_path)
-    assert up.codes[1].equal(stored[EXPERT.replace("weight", codes)])
-    assert up.scales[1].equal(stored[f"{EXPERT}_scale"].view(torch.uint8))
+    assert up.codes[3].equal(stored[EXPERT.replace("weight", codes)])
+    assert up.scales[3].equal(stored[f"{EXPERT}_scale"].view(torch.uint8))
     assert not up.global_scale_bits.equal(gate.global_scale_bits)
 
 

@@ -90,8 +90,8 @@ def test_dapo_gradient_is_that_of_the_mean_over_all_action_tokens(oracle, tmp_pa
     expected_loss = oracle.save_gradient_as_adapter(plain_loss, tmp_path)
     trainer = make_trainer(model_settings(oracle.base, oracle.adapter), token_budget=40)
     objective = DapoObjective(samples, torch.tensor(old), DapoUpdateSettings(entropy=entropy_weight))
-    assert trainer.accumulate_gradient(samples, objective, temperature) == pytest.approx(expected_loss, abs=1e-5)
-    assert 0 < objective.clipped_tokens < count
+    loss, clipped = trainer.accumulate_gradient(samples, objective, temperature)
+    assert loss == pytest.approx(expected_loss, abs=1e-5) and 0 < clipped < 1
     found = gradients_of(trainer)
     for name, expected in read_adapter(tmp_path).items():
         assert (found[name] - expected).norm() < 1e-4 * expected.norm(), name

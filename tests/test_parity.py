@@ -60,7 +60,7 @@ def test_lora_gradients_match_peft(oracle, tmp_path, dtype):
 
     expected_loss = oracle.save_gradient_as_adapter(mean_cross_entropy, tmp_path)
     trainer = make_trainer(model_settings(oracle.base, oracle.adapter, dtype=dtype))
-    assert trainer.accumulate_gradient([whole(ids) for ids in sequences]) == pytest.approx(expected_loss, abs=1e-5)
+    assert trainer.accumulate_gradient([whole(ids) for ids in sequences])[0] == pytest.approx(expected_loss, abs=1e-5)
     expected, found = read_adapter(tmp_path), gradients_of(trainer)
     assert found.keys() == expected.keys()
     for name in expected:

@@ -21,7 +21,13 @@ def recipe_for(tmp_path, *overrides):
 
 def take_step(folder, stage, step, save=True, x=0):
     def fill(draft):
-        write_adapter(draft / "adapter", AdapterSpec(LoraSettings()), {f"{stage} {step}": torch.ones(4)})
+        write_adapter(
+            draft / "adapter",
+            AdapterSpec(LoraSettings()),
+            {f"{stage} {step}": (4,)},
+            torch.float32,
+            [(f"{stage} {step}", torch.ones(4))],
+        )
         save_file({}, draft / "optimizer.safetensors")
 
     folder.append({"stage": stage, "step": step, "x": x})

@@ -6,7 +6,7 @@ from policy.adapter_files import read_adapter
 from policy.errors import CheckFailed, InputError
 from policy.messages import Sample
 from policy.settings import TARGETS
-from tests.builders import factors_of, gradients_of, make_trainer, model_settings, same_bits, whole
+from tests.builders import factors_of, gradients_of, make_trainer, model_settings, same_bits, state_of, whole
 from tests.oracle import random_ids
 from trainer.attention import LatentAttention
 from trainer.batching import pack_samples
@@ -27,7 +27,7 @@ def test_one_micro_batch_and_four_give_the_same_gradient(trainer):
     assert [len(pack_samples(SAMPLES, budget)) for budget in (1000, 42)] == [1, 4]
     losses, gradients = [], []
     for budget in (1000, 42):
-        losses.append(trainer.accumulate_gradient(SAMPLES, token_budget=budget))
+        losses.append(trainer.accumulate_gradient(SAMPLES, token_budget=budget)[0])
         gradients.append(gradients_of(trainer))
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
     for name, gradient in gradients[0].items():
@@ -66,8 +66,8 @@ def test_no_sft_optimizer_state_reaches_dapo(trainer, oracle, tmp_path):
     for each in (trainer, newcomer):
         each.start_stage(dapo)
         each.dapo_step(PLAYED, dapo, 1.0, step=1)
-    assert same_bits(trainer.optimizer.state(), newcomer.optimizer.state())
-    assert {value.item() for name, value in trainer.optimizer.state().items() if name.endswith(".step")} == {2}
+    assert same_bits(state_of(trainer), state_of(newcomer))
+    assert trainer.optimizer.steps == 2
 
 
 def test_updates_are_adamw_on_clipped_gradients_and_fp32_masters(trainer):
@@ -85,7 +85,7 @@ def test_updates_are_adamw_on_clipped_gradients_and_fp32_masters(trainer):
         adamw.step()
         assert trainer.sft_step([sample], lr).grad_norm == pytest.approx(norm.item(), rel=1e-5)
         assert norm > 0.05
-    state = trainer.optimizer.state()
+    state = state_of(trainer)
     for factor, name in names.items():
         torch.testing.assert_close(state[f"{name}.master"], masters[name], atol=1e-7, rtol=1e-5)
         assert factor.equal(state[f"{name}.master"].bfloat16())
@@ -100,15 +100,15 @@ def test_a_restored_trainer_goes_on_bit_for_bit(oracle, tmp_path, dtype):
     first.save(tmp_path)
     second.restore(tmp_path, StageSettings())
     assert first.sft_step(SAMPLES, lr=1e-3) == second.sft_step(SAMPLES, lr=1e-3)
-    assert same_bits(first.optimizer.state(), second.optimizer.state())
+    assert same_bits(state_of(first), state_of(second))
 
 
 def test_a_step_with_no_groups_skips_the_optimizer(trainer):
     settings = DapoUpdateSettings(lr=1e-2)
     trainer.dapo_step(PLAYED, settings, 1.0, step=1)
-    before = trainer.optimizer.state()
+    before = state_of(trainer)
     trainer.dapo_step([], settings, 1.0, step=2)
-    assert same_bits(before, trainer.optimizer.state())
+    assert same_bits(before, state_of(trainer))
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_adapter(trainer):
@@ -142,8 +142,9 @@ def test_equal_prompts_pass_once_and_only_targets_get_logits(trainer):
     prompt = random_ids(10, seed=0)
     samples = [Sample((*prompt, action), (10,)) for action in (3, 4, 3)] + [Sample(random_ids(30, 1), (5, 20))]
     sizes = []
-    for module in (trainer.model.decoder.final_layernorm, trainer.model.output_layer):
-        module.register_forward_hook(lambda _, inputs, output: sizes.append(len(inputs[0])))
+    trainer.model.decoder.final_layernorm.register_forward_hook(lambda _, inputs, output: sizes.append(len(inputs[0])))
+    summarize = trainer.model.head._summarize
+    trainer.model.head._summarize = lambda hidden, *rest: sizes.append(len(hidden)) or summarize(hidden, *rest)
     together = trainer.logprobs(samples)
     assert sizes == [10 + 20, 1 + 2]
     torch.testing.assert_close(together, torch.cat([trainer.logprobs([sample]) for sample in samples]))

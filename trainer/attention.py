@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.experimental_attention_variant.absorbed_mla import AbsorbedMLASelfAttention
 from torch import Tensor, nn
 
@@ -32,6 +33,7 @@ class PackState(PackedSeqParams):
 class LatentAttention(AbsorbedMLASelfAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        # Megatron's column-parallel ones give the right loss under sequence parallelism, and wrong gradients.
         for name in ("linear_q_down_proj", "linear_kv_down_proj"):
             stock = getattr(self, name)
             setattr(self, name, ReplicatedLinear(stock.input_size, stock.output_size, self.config.params_dtype))
@@ -61,8 +63,9 @@ class SparseCore(nn.Module):
         pack = packed_seq_params
         selection = None
         if pack.layout.longest > self.top_k:
-            if self.indexer is not None:
-                pack.selections[self.indexing_layer] = self.indexer(x[:, 0], qr, pack.layout)
+            if self.indexer is not None and self.indexing_layer not in pack.selections:  # A recompute finds it there.
+                hidden, query_latent = (gather_from_sequence_parallel_region(t.detach()) for t in (x[:, 0], qr))
+                pack.selections[self.indexing_layer] = self.indexer(hidden, query_latent, pack.layout)
             selection = pack.selections[self.indexing_layer]
         return attend(queries, keys[:, 0], self.value_dim, self.scale, pack.layout, selection)
 

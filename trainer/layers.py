@@ -6,7 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.models.backends import LocalSpecProvider
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    gather_from_sequence_parallel_region,
+    reduce_scatter_to_sequence_parallel_region,
+)
 from torch import Tensor, nn
 
 from policy.experts import RoutedExperts
@@ -14,14 +19,22 @@ from policy.experts import RoutedExperts
 LATENT_NORM_EPS = 1e-6  # transformers builds MLA's two norms with its default, not with rms_norm_eps.
 
 
-def _add_loras(y: Tensor, x: Tensor, loras: nn.ModuleList) -> Tensor:
-    """Megatron fuses gate and up in one linear, which then has a LoRA, or None, for each half of its output."""
-    if not loras:
-        return y
-    if len(loras) == 1:
-        return y + loras[0](x)
-    parts = zip(y.chunk(len(loras), dim=-1), loras, strict=True)
-    return torch.cat([part if lora is None else part + lora(x) for part, lora in parts], dim=-1)
+def _add_loras(
+    y: Tensor, x: Tensor, loras: nn.ModuleList, exchange: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """Megatron fuses gate and up in one linear, which then has a LoRA, or None, for each half of its output.
+
+    Under tensor parallelism, what `exchange` does to the linear's input or output is done between A and B.
+    """
+
+    def added(part: Tensor, lora: Any) -> Tensor:
+        if lora is None:
+            return part
+        return part + (lora.expand(exchange(lora.shrink(x))) if exchange else lora(x))
+
+    if len(loras) < 2:
+        return added(y, loras[0] if loras else None)
+    return torch.cat(list(map(added, y.chunk(len(loras), dim=-1), loras)), dim=-1)
 
 
 class ColumnLinear(ColumnParallelLinear):
@@ -31,7 +44,9 @@ class ColumnLinear(ColumnParallelLinear):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         y, bias = super().forward(x)
-        return _add_loras(y, x, self.loras), bias
+        return _add_loras(
+            y, x, self.loras, gather_from_sequence_parallel_region if self.sequence_parallel else None
+        ), bias
 
 
 class RowLinear(RowParallelLinear):
@@ -41,10 +56,13 @@ class RowLinear(RowParallelLinear):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         y, bias = super().forward(x)
-        return _add_loras(y, x, self.loras), bias
+        exchange = reduce_scatter_to_sequence_parallel_region if self.sequence_parallel else None
+        return _add_loras(y, x, self.loras, exchange), bias
 
 
 class ReplicatedLinear(nn.Module):
+    """Whole on every rank, for that rank's part of the sequence."""
+
     def __init__(self, n_in: int, n_out: int, dtype: torch.dtype) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(n_out, n_in, dtype=dtype))

@@ -4,14 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
+from policy.cuts import Cut, Shape, whole
 from policy.errors import InputError
 from policy.names import layer_of
-
-Shape = tuple[int, ...]
-Cut = tuple[slice, ...]
-"""One slice for each axis, with its start and stop given."""
 
 # Tensor parallelism cuts these by rows, and these by columns. Every rank has the whole of anything else.
 _BY_ROWS = ("embed_tokens", "lm_head", "q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj")
@@ -59,6 +57,16 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Peers:
+    """How a rank finds the others."""
+
+    rank: int
+    meeting_file: Path
+    """One that all can see. Meeting in a file opens no port."""
+    on_one_node: bool
+
+
+@dataclass(frozen=True)
 class Divisible:
     """What decides how a model can be divided."""
 
@@ -89,7 +97,7 @@ class Divisible:
             return is_last if (layer := layer_of(name)) is None else layer in layers
 
         def cut(name: str, shape: Shape) -> Cut:
-            parts = [slice(0, size) for size in shape]
+            parts = list(whole(shape))
             index, count = (place.etp, layout.etp) if len(shape) == 3 else (place.tp, layout.tp)
             if (axis := cut_axis(name, shape)) is not None:
                 parts[axis] = _part(shape[axis], index, count)

@@ -1,28 +1,29 @@
 """The objectives of SFT and DAPO, token by token."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from policy.messages import Sample
-from trainer.batching import Pack
 from trainer.settings import DapoUpdateSettings
 
 MAX_LOG_RATIO = 20.0
 DUAL_CLIP = 10.0
 MAX_IMPORTANCE_WEIGHT = 2.0
 
-Objective = Callable[[Pack, Tensor], Tensor]
-"""From a pack and its rows' log-probabilities, `[rows, vocabulary]`, to a value for each target."""
+
+class Objective:
+    """Cross-entropy, unless a subclass says otherwise."""
+
+    needs_entropy = False
+
+    def __call__(self, targets: Tensor, logprobs: Tensor, entropies: Tensor) -> Tensor:
+        """For the targets with these places in the batch, `[targets, 2]`: the loss, and 1 where a clip cut it."""
+        return torch.stack([-logprobs, torch.zeros_like(logprobs)], dim=1)
 
 
-def target_logprobs(pack: Pack, logprobs: Tensor) -> Tensor:
-    return logprobs.flatten().index_select(0, pack.target_rows * logprobs.shape[1] + pack.target_ids)
-
-
-def cross_entropy(pack: Pack, logprobs: Tensor) -> Tensor:
-    return -target_logprobs(pack, logprobs)
+CROSS_ENTROPY = Objective()
 
 
 def dapo_loss(
@@ -47,8 +48,8 @@ def dapo_loss(
     return weight * loss, clipped > plain
 
 
-class DapoObjective:
-    """The objective of one update. It counts what it sees, for the step's report."""
+class DapoObjective(Objective):
+    """The objective of one update."""
 
     def __init__(self, samples: Sequence[Sample], old_logprobs: Tensor, settings: DapoUpdateSettings) -> None:
         engine_logprobs = torch.tensor([logprob for sample in samples for logprob in sample.engine_logprobs])
@@ -56,14 +57,10 @@ class DapoObjective:
         self._per_target = torch.stack([old_logprobs, engine_logprobs, advantages])
         self._settings = settings
         self.total_gap = float((old_logprobs - engine_logprobs).abs().sum())
-        self.clipped_tokens = 0
+        self.needs_entropy = bool(settings.entropy)
 
-    def __call__(self, pack: Pack, logprobs: Tensor) -> Tensor:
-        old, engine, advantages = self._per_target[:, pack.target_order]
+    def __call__(self, targets: Tensor, logprobs: Tensor, entropies: Tensor) -> Tensor:
+        old, engine, advantages = self._per_target.to(targets.device)[:, targets]
         clips = self._settings.clip_low, self._settings.clip_high
-        loss, is_clipped = dapo_loss(target_logprobs(pack, logprobs), old, engine, advantages, *clips)
-        self.clipped_tokens += int(is_clipped.sum())
-        if self._settings.entropy:
-            entropy = -(logprobs.exp() * logprobs).sum(-1)
-            loss = loss - self._settings.entropy * entropy.index_select(0, pack.target_rows)
-        return loss
+        loss, is_clipped = dapo_loss(logprobs, old, engine, advantages, *clips)
+        return torch.stack([loss - self._settings.entropy * entropies, is_clipped], dim=1)

@@ -1,4 +1,4 @@
-"""Every patch of megatron-core. It assumes CUDA, and these make it run on a CPU.
+"""Every patch of megatron-core. It assumes CUDA and NCCL, and these make it run on a CPU, over gloo.
 
 Megatron's modules are given a stand-in for `torch`, so the rest of the process sees the real one.
 """
@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from megatron.core.tensor_parallel import random
+from megatron.core.transformer.moe import token_dispatcher
 
 
 class _Overlay:
@@ -38,16 +40,38 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return make
 
 
+def _all_gather_unevenly(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any) -> None:
+    """gloo wants equal sizes, and expert-tensor parallelism gathers whatever rows each rank was sent."""
+    padded = tensor.new_zeros(len(outputs) + 1, max(map(len, outputs)), *tensor.shape[1:])
+    padded[-1, : len(tensor)] = tensor
+    torch.distributed.all_gather(list(padded[:-1]), padded[-1], group=group)
+    for output, received in zip(outputs, padded, strict=False):
+        output.copy_(received[: len(output)])
+
+
+def _to_host(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+
+FUNCTIONS: dict[tuple[Any, str], Callable[..., Any]] = {
+    (token_dispatcher, "maybe_move_tensor_to_cpu"): _to_host,  # It honours as_numpy only for a CUDA tensor.
+    # Recompute saves and restores the GPU's random state.
+    (random, "_get_cuda_rng_state"): lambda *args, **kwargs: None,
+    (random, "_set_cuda_rng_state"): lambda *args, **kwargs: None,
+}
 CUDA = _Overlay(
     torch.cuda,
     current_device=lambda: "cpu",  # Where buffers are allocated.
     is_current_stream_capturing=lambda: False,
     Stream=_NoStream,  # The token dispatcher copies its counts to the host on a side stream.
     current_stream=_NoStream,
+    synchronize=lambda: None,  # After each exchange between pipeline stages.
 )
+DISTRIBUTED = _Overlay(torch.distributed, all_gather=_all_gather_unevenly)
 TORCH = _Overlay(
     torch,
     cuda=CUDA,
+    distributed=DISTRIBUTED,
     zeros=_on_cpu(torch.zeros),  # The schedule and the gradient norm write device="cuda".
     tensor=_on_cpu(torch.tensor),
     device=lambda *args: torch.device("cpu"),  # The rotary embedding asks for torch.device("cuda", index).
@@ -60,6 +84,8 @@ def patch_for_cpu() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = TORCH
+    for (owner, name), replacement in FUNCTIONS.items():
+        setattr(owner, name, replacement)
     # Megatron's small fused functions would take 16 seconds to compile, and gain nothing on a CPU.
     torch.compiler.set_stance("force_eager")
 
@@ -67,7 +93,9 @@ def patch_for_cpu() -> None:
 @contextmanager
 def cuda_type_names() -> Iterator[None]:
     """The mixed-precision optimizer recognises bf16 by comparing `type()` with "torch.cuda.BFloat16Tensor"."""
-    torch.nn.Parameter.type = lambda self: torch.Tensor.type(self).replace("torch.", "torch.cuda.")  # type: ignore
+    torch.nn.Parameter.type = lambda self: (
+        torch.Tensor.type(self).replace("torch.cuda.", "torch.").replace("torch.", "torch.cuda.")
+    )  # type: ignore
     try:
         yield
     finally:

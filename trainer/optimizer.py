@@ -1,36 +1,49 @@
-"""Megatron's mixed-precision AdamW, with its state under the adapter's names."""
+"""Megatron's distributed mixed-precision AdamW, with its state under the adapter's names."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from torch import Tensor, nn
+from torch import Tensor
 
+from policy.adapter import Adapter
 from policy.errors import CheckFailed, InputError
 from trainer import megatron_patches
+from trainer.gathering import Pieces
+from trainer.process_group import sum_over_ranks
+from trainer.replicas import is_first_copy
 from trainer.settings import StageSettings
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+STATE = ("master", *_MOMENTS)
 
 
 class Optimizer:
-    """Starts with no history, and with fp32 masters copied from the adapter as it is now."""
+    """Starts with no history, and with fp32 masters copied from the adapter as it is now.
 
-    def __init__(self, model: Any, factors: dict[str, nn.Parameter], settings: StageSettings) -> None:
-        dtype = next(iter(factors.values())).dtype
+    The data-parallel ranks that hold a factor each keep the state of one range of it.
+    """
+
+    def __init__(self, model: Any, adapter: Adapter, settings: StageSettings, device: torch.device) -> None:
         config = OptimizerConfig(
             lr=settings.lr,
             adam_beta1=settings.beta1,
             adam_beta2=settings.beta2,
             weight_decay=settings.weight_decay,
             clip_grad=settings.max_grad_norm,
-            bf16=dtype == torch.bfloat16,
-            params_dtype=dtype,
+            bf16=adapter.dtype == torch.bfloat16,
+            params_dtype=adapter.dtype,
+            use_distributed_optimizer=True,
         )
         with megatron_patches.cuda_type_names():
-            self._megatron = get_megatron_optimizer(config, [model])
-        self._factors = factors
+            self._megatron = get_megatron_optimizer(config, [model], use_gloo_process_groups=False)
+        self._adapter, self._device, self.steps = adapter, device, 0
+        self._owned: dict[str, tuple[slice, dict[str, Tensor]]] = {}
+        for chained in self._megatron.chained_optimizers:
+            for name, factor in adapter.parameters().items():
+                if factor in getattr(chained, "model_param_group_index_map", ()):
+                    self._owned[name] = _range_and_state(chained, factor)
 
     def resync_masters(self) -> None:
         """A step writes the masters over the adapter, so they must follow any other change to it."""
@@ -38,39 +51,61 @@ class Optimizer:
 
     def step(self, lr: float) -> float:
         """Clip and apply the accumulated gradient. Returns its norm before clipping."""
-        for name, factor in self._factors.items():
-            if not factor.main_grad.isfinite().all():  # type: ignore[attr-defined]
+        for name, square in self.squared_norms("gradient").items():
+            if not square < torch.inf:
                 raise CheckFailed(f"the gradient of {name} is not finite, and was not applied: lower the stage's lr")
         for group in self._megatron.param_groups:
             group["lr"] = lr
         _, norm, _ = self._megatron.step()
-        # An fp32 factor's `grad` now is its `main_grad`. Left so, the next gradient would be added twice.
         self._megatron.zero_grad()
+        self.steps += 1
         return float(norm)
 
-    def state(self) -> dict[str, Tensor]:
-        state: dict[str, Tensor] = {}
-        for name, (master, adam) in self._masters_with_adam_state().items():
-            state |= {f"{name}.{key}": value.detach().clone() for key, value in {"master": master, **adam}.items()}
-        return state
+    def pieces(self, kind: str) -> Pieces:
+        """Of `weight`, `gradient`, or one of `STATE`."""
+        factors: dict[str, Any] = self._adapter.parameters()
+        found = {}
+        for name, (span, state) in self._owned.items():
+            if is_first_copy(factor := factors[name]):
+                whole = {"weight": factor.detach(), "gradient": factor.main_grad}.get(kind)
+                found[name] = span, state[kind] if whole is None else whole.view(-1)[span]
+        return found
+
+    def squared_norms(self, kind: str) -> dict[str, float]:
+        """Of each whole factor. All ranks get the same."""
+        pieces, zero = self.pieces(kind), torch.zeros((), dtype=torch.float64, device=self._device)
+        own = [
+            torch.linalg.vector_norm(pieces[name][1], dtype=torch.float64) if name in pieces else zero
+            for name in self._adapter.shapes
+        ]
+        return dict(zip(self._adapter.shapes, sum_over_ranks(torch.stack(own).square()).tolist(), strict=True))
 
     @torch.no_grad()
-    def load_state(self, state: Mapping[str, Tensor], source: str) -> None:
-        for name, (master, adam) in self._masters_with_adam_state().items():
-            for key, value in {"master": master, **adam}.items():
-                stored = state.get(f"{name}.{key}")
-                if stored is None or stored.shape != value.shape or not stored.isfinite().all():
-                    raise InputError(f"{source} has no usable {name}.{key}: delete that checkpoint to use an older one")
-                value.copy_(stored)
+    def load_state(self, stored: Mapping[str, Tensor], source: str) -> None:
+        """From whole tensors, which any layout may have saved. Only this rank's parts are read."""
 
-    def _masters_with_adam_state(self) -> dict[str, tuple[Tensor, dict[str, Tensor]]]:
-        adams = [chained.optimizer for chained in self._megatron.chained_optimizers]
-        owners = {master: adam for adam in adams for group in adam.param_groups for master in group["params"]}
-        found = {}
-        for name, factor in self._factors.items():
-            master = getattr(factor, "main_param", factor)  # An fp32 adapter is its own master.
-            state = owners[master].state[master]
-            if not state:  # AdamW makes its state at its first step, with these values.
-                state.update({key: torch.zeros_like(master) for key in _MOMENTS}, step=torch.zeros(()))
-            found[name] = master, state
-        return found
+        def read(name: str, shape: tuple[int, ...], cut: Any = ()) -> Tensor:
+            tensor = stored.get(name)
+            if tensor is None or tensor.shape != shape or not (part := tensor[cut]).isfinite().all():
+                raise InputError(f"{source} has no usable {name}: delete that checkpoint to use an older one")
+            return part
+
+        self.steps = int(read(f"{next(iter(self._adapter.shapes))}.step", ()))
+        for name, (span, state) in self._owned.items():
+            for kind in STATE:
+                state[kind].copy_(
+                    read(f"{name}.{kind}", self._adapter.shapes[name], self._adapter.cuts[name]).flatten()[span]
+                )
+            state["step"].fill_(self.steps)
+        for group in self._megatron.param_groups:  # Where Transformer Engine's Adam counts, if Megatron found that.
+            group["step"] = self.steps
+
+
+def _range_and_state(optimizer: Any, factor: Tensor) -> tuple[slice, dict[str, Tensor]]:
+    group, order = optimizer.model_param_group_index_map[factor]
+    master = optimizer.optimizer.param_groups[group]["params"][order]  # Of an fp32 factor, a view of it.
+    state = optimizer.optimizer.state[master]
+    if not state:  # AdamW makes its state at its first step, with these values.
+        state.update({key: torch.zeros_like(master) for key in _MOMENTS}, step=torch.zeros(()))
+    span = optimizer._get_model_param_range_map(factor)["param"]
+    return slice(span.start, span.end), {"master": master.detach(), **state}

@@ -1,34 +1,36 @@
-"""The trainer: the model, its adapter and its optimizer, and the steps that can be taken with them."""
+"""One rank of the trainer: the model, its adapter and its optimizer, and the steps that can be taken with them."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from policy.adapter import Adapter
+from policy.adapter import Adapter, as_shard, checksum_of
 from policy.adapter_files import read_adapter, write_adapter
 from policy.base import Base
-from policy.devices import precision_of
+from policy.devices import model_device, precision_of
 from policy.errors import CheckFailed
-from policy.files import TensorFile, write_tensors
+from policy.files import stream_tensors, tensor_file
 from policy.messages import AdapterVersion, Ids, Probe, Sample
 from policy.prepare import prepare_base
 from policy.seeds import derive_seed
 from policy.settings import ModelSettings, Target
-from trainer.batching import Pack, pack_samples
-from trainer.losses import DapoObjective, Objective, cross_entropy, target_logprobs
-from trainer.model import build_model
-from trainer.optimizer import Optimizer
-from trainer.process_group import join_single_rank
+from trainer.gathering import gather_layers
+from trainer.layout import Divisible, Peers
+from trainer.loading import fill_model
+from trainer.losses import CROSS_ENTROPY, DapoObjective, Objective
+from trainer.model import LanguageModel
+from trainer.optimizer import STATE, Optimizer
+from trainer.passes import Passes
+from trainer.process_group import join
+from trainer.replicas import mark_factors
 from trainer.reports import DapoReport, StepReport
 from trainer.settings import DapoUpdateSettings, StageSettings, TrainerSettings
 
-_PROBE_TOKENS = 48
+PROBE_TOKENS = 48
 
 
 def _whole(ids: Ids) -> Sample:
@@ -36,22 +38,30 @@ def _whole(ids: Ids) -> Sample:
 
 
 class Trainer:
-    def __init__(self, model: ModelSettings, settings: TrainerSettings, seed: int) -> None:
-        join_single_rank()
+    """All ranks must make the same calls. They get the same results, but only rank 0 gets the adapter's weights."""
+
+    def __init__(self, model: ModelSettings, settings: TrainerSettings, seed: int, peers: Peers | None = None) -> None:
         self._token_budget, self._seed, self._warm_start = settings.token_budget, seed, model.warm_start
-        base, precision = Base(prepare_base(model)), precision_of(model.dtype, "cpu")
-        self.adapter = Adapter.of(base, model, precision.adapter)  # A bad warm start shows before the long load.
-        self.model = build_model(base, precision, self.adapter)
-        self.model.config.finalize_model_grads_func = finalize_model_grads
-        ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
-        self._ddp = DistributedDataParallel(self.model.config, ddp, self.model)
-        self._probe_ids = tuple(derive_seed("probe", i) % base.config.vocab_size for i in range(_PROBE_TOKENS))
+        base, self._device = Base(prepare_base(model)), model_device()
+        precision = precision_of(model.dtype, self._device.type)
+        divisible = Divisible(base.config, base.shapes, base.source.scheme.four_bit_format or "none")
+        divisible.check(settings.layout)
+        join(settings.layout, peers, self._device)
+
+        self.model = LanguageModel(divisible, settings, precision.activations)
+        # A bad warm start shows here, before the long load.
+        self.adapter = Adapter.of(base, model, precision.adapter, self._device, self.model.share)
+        mark_factors(self.adapter)
+        fill_model(self.model, base, self.adapter, self._device)
+        self._passes = Passes(self.model, settings.layout, self._device)
+        self._probe_ids = tuple(derive_seed("probe", i) % base.config.vocab_size for i in range(PROBE_TOKENS))
         self.start_stage(StageSettings())
         self.load_first_adapter()
 
     def start_stage(self, settings: StageSettings) -> None:
         """Keep the adapter, and nothing else of the stage before."""
-        self.optimizer = Optimizer(self._ddp, self.adapter.parameters(), settings)
+        vars(self).pop("optimizer", None)  # Or two optimizers' states would be held at once.
+        self.optimizer = Optimizer(self._passes.ddp, self.adapter, settings, self._device)
 
     def load_adapter(self, tensors: Mapping[str, Tensor], source: str) -> None:
         self.adapter.load(tensors, source)
@@ -60,7 +70,7 @@ class Trainer:
     def load_first_adapter(self) -> None:
         """The warm start, or else a new adapter."""
         if self._warm_start:
-            self.load_adapter(read_adapter(Path(self._warm_start)), f"adapter {self._warm_start}")
+            self.load_adapter(read_adapter(Path(self._warm_start), mapped=True), f"adapter {self._warm_start}")
         else:
             self.load_adapter(self.adapter.random(self._seed), "the new adapter")
 
@@ -69,31 +79,55 @@ class Trainer:
 
     def check_gradients(self) -> None:
         """Show that every factor is wired to the loss. Call with a canary loaded: a zero B hides its A."""
-        self.accumulate_gradient([_whole(self._probe_ids)], token_budget=_PROBE_TOKENS)
-        for name, factor in self.adapter.parameters().items():
-            if not factor.main_grad.any():  # type: ignore[attr-defined]
+        self.accumulate_gradient([_whole(self._probe_ids)], token_budget=PROBE_TOKENS)
+        for name, square in self.optimizer.squared_norms("gradient").items():
+            if not square:
                 raise CheckFailed(f"{name} gets no gradient, so it would never learn: leave out its LoRA target")
 
+    def gathered(self, kind: str) -> Iterator[dict[str, Tensor]]:
+        """A layer at a time, the whole of `weight`, `gradient`, `master`, `exp_avg` or `exp_avg_sq`."""
+        for layer in gather_layers(self.adapter, self.optimizer.pieces(kind), self._device):
+            yield {name: value.to(self.adapter.dtype) if kind == "weight" else value for name, value in layer.items()}
+
     def save(self, folder: Path) -> None:
-        write_adapter(folder / "adapter", self.adapter.spec, self.adapter.parameters())
-        write_tensors(folder / "optimizer.safetensors", self.optimizer.state())
+        shapes, steps = self.adapter.shapes, torch.tensor(float(self.optimizer.steps))
+        weights = (item for layer in self.gathered("weight") for item in layer.items())
+        state = (
+            (f"{name}.{kind}", value)
+            for kind in STATE
+            for layer in self.gathered(kind)
+            for name, value in layer.items()
+        )
+        if torch.distributed.get_rank() != 0:
+            list(weights), list(state)  # They give nothing here, and send this rank's parts.
+            return
+        write_adapter(folder / "adapter", self.adapter.spec, shapes, self.adapter.dtype, weights)
+        counts = {f"{name}.step": steps for name in shapes}
+        state_shapes = {f"{name}.{kind}": shape for kind in STATE for name, shape in shapes.items()} | dict.fromkeys(
+            counts, ()
+        )
+        stream_tensors(
+            folder / "optimizer.safetensors", state_shapes, torch.float32, itertools.chain(state, counts.items())
+        )
 
     def restore(self, folder: Path, settings: StageSettings) -> None:
-        """Go on with the stage that was saved in `folder`."""
+        """Go on with the stage that was saved in `folder`, by any layout."""
         self.start_stage(settings)
-        self.load_adapter(read_adapter(folder / "adapter"), f"checkpoint {folder}")
-        self.optimizer.load_state(TensorFile(folder / "optimizer.safetensors"), f"checkpoint {folder}")
+        self.load_adapter(read_adapter(folder / "adapter", mapped=True), f"checkpoint {folder}")
+        self.optimizer.load_state(tensor_file(folder / "optimizer.safetensors", mapped=True), f"checkpoint {folder}")
 
-    def describe_adapter(self, name: str) -> AdapterVersion:
+    def describe_adapter(self, name: str, send: Callable[[bytes], object] = len) -> AdapterVersion:
+        """Each shard goes to `send` on its way into the checksum."""
+
         def probe() -> tuple[float, ...]:
-            return tuple(self.logprobs([_whole(self._probe_ids)], token_budget=_PROBE_TOKENS).tolist())
+            return tuple(self.logprobs([_whole(self._probe_ids)], token_budget=PROBE_TOKENS).tolist())
 
         with self.adapter.disabled():
             base = probe()
-        return AdapterVersion(name, self.adapter.checksum(), Probe(self._probe_ids, base, probe()))
+        return AdapterVersion(name, checksum_of(self.adapter_shards(), send), Probe(self._probe_ids, base, probe()))
 
     def adapter_shards(self) -> Iterator[bytes]:
-        return self.adapter.shards()
+        return map(as_shard, self.gathered("weight"))
 
     def score(self, sequences: Sequence[Ids]) -> list[list[float]]:
         """The log-probability of every token after the first."""
@@ -101,8 +135,8 @@ class Trainer:
         return [part.tolist() for part in flat.split([len(ids) - 1 for ids in sequences])]
 
     def sft_step(self, samples: Sequence[Sample], lr: float) -> StepReport:
-        loss = self.accumulate_gradient(samples)
-        return StepReport(lr, loss, self.optimizer.step(lr), *self.adapter.norms())
+        loss, _ = self.accumulate_gradient(samples)
+        return StepReport(lr, loss, self.optimizer.step(lr), *self._adapter_norms())
 
     def dapo_step(
         self, samples: Sequence[Sample], settings: DapoUpdateSettings, temperature: float, step: int
@@ -110,7 +144,7 @@ class Trainer:
         """`settings.minibatches` updates. With no samples there is none, as momentum would still move the adapter."""
         lr = settings.lr_at(step)
         if not samples:
-            return DapoReport(lr, 0.0, 0.0, *self.adapter.norms(), clip_fraction=0.0, logprob_gap=None)
+            return DapoReport(lr, 0.0, 0.0, *self._adapter_norms(), clip_fraction=0.0, logprob_gap=None)
         samples = list(samples)
         random.Random(derive_seed(self._seed, "minibatches", step)).shuffle(samples)
         batches = [samples[i :: settings.minibatches] for i in range(min(settings.minibatches, len(samples)))]
@@ -120,53 +154,31 @@ class Trainer:
         outcomes, norms = [], []
         for batch, batch_old in zip(batches, old.split(sizes), strict=True):
             objective = DapoObjective(batch, batch_old, settings)
-            loss = self.accumulate_gradient(batch, objective, temperature)
+            loss, clipped = self.accumulate_gradient(batch, objective, temperature)
             norms.append(self.optimizer.step(lr))
-            outcomes.append((loss * len(batch_old), objective.clipped_tokens, objective.total_gap))
+            outcomes.append((loss * len(batch_old), clipped * len(batch_old), objective.total_gap))
         loss, clip_fraction, gap = (sum(column) / len(old) for column in zip(*outcomes, strict=True))
-        return DapoReport(lr, loss, sum(norms) / len(norms), *self.adapter.norms(), clip_fraction, gap)
+        return DapoReport(lr, loss, sum(norms) / len(norms), *self._adapter_norms(), clip_fraction, gap)
 
     def accumulate_gradient(
         self,
         samples: Sequence[Sample],
-        objective: Objective = cross_entropy,
+        objective: Objective = CROSS_ENTROPY,
         temperature: float = 1.0,
         token_budget: int | None = None,
-    ) -> float:
-        """Leave in `main_grad` the gradient of the objective's mean over all targets, and return that mean."""
-        self._ddp.zero_grad_buffer()
-        return float(self._run(samples, objective, temperature, token_budget).mean())
+    ) -> list[float]:
+        """Leave the gradient of the mean loss over all targets. Returns that mean, and the share that was clipped."""
+        return self._passes.run(samples, objective, temperature, token_budget or self._token_budget).mean(0).tolist()
 
     @torch.no_grad()
     def logprobs(self, samples: Sequence[Sample], temperature: float = 1.0, token_budget: int | None = None) -> Tensor:
         """Of every target, in order."""
-        return self._run(samples, target_logprobs, temperature, token_budget) if samples else torch.empty(0)
+        if not samples:
+            return torch.empty(0)
+        return -self._passes.run(samples, CROSS_ENTROPY, temperature, token_budget or self._token_budget)[:, 0]
 
-    def _run(
-        self, samples: Sequence[Sample], objective: Objective, temperature: float, token_budget: int | None
-    ) -> Tensor:
-        """The objective at every target, through Megatron's schedule, with a backward pass unless grad is off."""
-        packs = pack_samples(samples, token_budget or self._token_budget)
-        values = torch.empty(sum(len(pack.target_ids) for pack in packs))
-
-        def forward_step(remaining: Iterator[Pack], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            pack = next(remaining)
-
-            def loss_sum(logits: Tensor) -> tuple[Tensor, Tensor, None]:
-                per_target = objective(pack, (logits / temperature).log_softmax(-1))
-                values[pack.target_order] = per_target.detach()
-                # Megatron divides the gradient by the count summed over all micro-batches and ranks.
-                return per_target.sum(), torch.tensor(len(per_target), dtype=torch.int), None
-
-            return model(pack.ids, pack.lengths, pack.rows), loss_sum
-
-        get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=iter(packs),
-            model=[self._ddp],
-            num_microbatches=len(packs),
-            seq_length=self._token_budget,
-            micro_batch_size=1,
-            forward_only=not torch.is_grad_enabled(),
-        )
-        return values
+    def _adapter_norms(self) -> tuple[float, float]:
+        """The Euclidean norms of all the As together, and of all the Bs."""
+        squares = {n: s for n, s in self.optimizer.squared_norms("weight").items() if n not in self.adapter.twins}
+        a, b = (sum(square for name, square in squares.items() if f".lora_{letter}." in name) ** 0.5 for letter in "AB")
+        return a, b

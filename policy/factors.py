@@ -1,0 +1,32 @@
+"""Which LoRA factors go with which parts of a base. It needs only names and shapes."""
+
+from collections.abc import Iterable, Mapping
+
+from policy.cuts import Cut
+from policy.names import factor_name, target_of
+from policy.settings import AdapterSpec
+
+
+def factor_cuts(spec: AdapterSpec, share: Mapping[str, Cut]) -> dict[str, Cut]:
+    """A is cut as its matrix's columns are, and B as its rows."""
+    cuts = {}
+    for name, cut in share.items():
+        module = name.removesuffix(".weight")
+        if len(cut) < 2 or not (module in spec.modules if spec.modules else target_of(module) in spec.settings.targets):
+            continue
+        *experts, rows, columns = cut
+        a_experts = b_experts = experts
+        if experts and spec.settings.experts == "shared_outer":
+            a_experts, b_experts = (
+                (experts, [slice(0, 1)]) if module.endswith("down_proj") else ([slice(0, 1)], experts)
+            )
+        rank = slice(0, spec.rank_and_alpha(module)[0])
+        cuts[factor_name(module, "A")] = (*a_experts, rank, columns)
+        cuts[factor_name(module, "B")] = (*b_experts, rows, rank)
+    return cuts
+
+
+def twin_factors(spec: AdapterSpec, names: Iterable[str]) -> dict[str, str]:
+    """Each routed up's A that is no tensor of its own, and the gate's that it is."""
+    ups = (name for name in names if spec.shares_gate_up_a and name.endswith(".experts.up_proj.lora_A.weight"))
+    return {name: name.replace("up_proj", "gate_proj") for name in ups}

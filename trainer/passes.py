@@ -1,0 +1,62 @@
+"""Forward and backward passes over samples, through Megatron's schedule, on whatever layout."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from policy.messages import Sample
+from trainer import replicas
+from trainer.batching import Pack, pack_samples
+from trainer.layout import Layout
+from trainer.losses import Objective
+from trainer.model import LanguageModel
+from trainer.process_group import sum_over_ranks
+
+
+class Passes:
+    """Every rank is given the same samples, and gets the same results."""
+
+    def __init__(self, model: LanguageModel, layout: Layout, device: torch.device) -> None:
+        self._layout, self._place, self._device = layout, layout.place(torch.distributed.get_rank()), device
+        model.config.finalize_model_grads_func = self._finalize
+        options = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        self.ddp = DistributedDataParallel(model.config, options, model)
+        self._factors = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def run(self, samples: Sequence[Sample], objective: Objective, temperature: float, token_budget: int) -> Tensor:
+        """The objective's `[targets, 2]`. With grad on, the factors get the gradient of its first column's mean."""
+        packs = pack_samples(samples, token_budget, self._layout.dp, self._layout.tp)[self._place.dp :: self._layout.dp]
+        values = torch.zeros(sum(len(sample.targets) for sample in samples), 2, device=self._device)
+
+        def forward_step(remaining: Iterator[Pack], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            pack = next(remaining).to(self._device)
+
+            def loss_sum(scores: Tensor) -> tuple[Tensor, Tensor, None]:
+                per_target = objective(pack.target_order, *scores.unbind(1))
+                if self._place.tp == 0:
+                    values[pack.target_order] = per_target.detach()
+                # Megatron divides the gradient by the count summed over all micro-batches and ranks.
+                return per_target[:, 0].sum(), torch.tensor(len(per_target), dtype=torch.int), None
+
+            return model(pack, temperature, objective.needs_entropy), loss_sum
+
+        if torch.is_grad_enabled():
+            self.ddp.zero_grad_buffer()
+        get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=iter(packs),
+            model=[self.ddp],
+            num_microbatches=len(packs),
+            seq_length=token_budget,
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )
+        return sum_over_ranks(values).cpu()
+
+    def _finalize(self, *args: Any, **kwargs: Any) -> None:
+        replicas.sum_over_expert_tensor_ranks(self._factors)
+        finalize_model_grads(*args, **kwargs)
