@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import safetensors.torch
@@ -107,10 +107,13 @@ class Adapter:
     def checksum(self) -> str:
         return checksum_of(self.shards())
 
+    def disabled(self) -> AbstractContextManager[None]:
+        return self.scaled(0.0)
+
     @contextmanager
-    def disabled(self) -> Iterator[None]:
+    def scaled(self, factor: float) -> Iterator[None]:
         for lora in self.loras.values():
-            lora.scale = 0.0
+            lora.scale *= factor
         try:
             yield
         finally:

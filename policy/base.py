@@ -60,7 +60,7 @@ class Base:
         return {name.removesuffix(".weight"): shape for name, shape in self.shapes.items() if len(shape) > 1}
 
     def read(self, name: str, expert: int | None = None, cut: Cut | None = None) -> Tensor:
-        """A tensor, or one expert of a stack, or a `cut` of either: in its stored type, or in fp32 if it is quantized."""
+        """A tensor or one expert of a stack, or a `cut` of either. It has its stored type, or fp32 if quantized."""
         is_fused = len(self._stored[name][0].shape) == 3
         stored = self._stored[name][0 if is_fused else expert or 0]
         if not is_fused and cut in (None, whole(stored.shape)):

@@ -24,6 +24,8 @@ class Probe:
     ids: Ids
     base: tuple[float, ...]
     adapted: tuple[float, ...]
+    rounding: float
+    """How far bf16 rounding alone moves the adapted ones, on average."""
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def load_and_prove(engine: Engine, version: AdapterVersion, shards: Iterable[byt
         )
     expected = np.array(probe.adapted) - probe.base
     effect, error = float(np.abs(expected).mean()), float(np.abs(adapted - base - expected).mean())
-    tolerance = _NOISE_MARGIN * noise + _EFFECT_MARGIN * effect + _FLOOR
+    tolerance = _NOISE_MARGIN * max(noise, probe.rounding) + _EFFECT_MARGIN * effect + _FLOOR
     if not error <= tolerance:
         raise CheckFailed(
             f"the engine does not apply adapter {version.name} as the trainer does: it moves log-probabilities by "

@@ -27,7 +27,9 @@ def on_ranks(ranks, function, *arguments, timeout=500):
                 assert ended, "the ranks hang"
                 for process in map(running.pop, ended):
                     process.join()
-                    assert process.exitcode == 0, f"rank {processes.index(process)} failed"
+                    assert process.exitcode == 0, (
+                        f"rank {processes.index(process)} ended with status {process.exitcode}"
+                    )
         finally:
             for process in processes:
                 process.kill()

@@ -1,18 +1,20 @@
 """Training works with every patch, and fails without any one of them. One that an upgrade makes needless shows here."""
 
 import contextlib
+import os
 
 import pytest
 import torch
 
 from tests.builders import make_trainer, model_settings, whole
+from tests.ranks import on_ranks
 from trainer import megatron_patches
 
 PATCHES = [
     pytest.param(overlay, name, id=name)
     for overlay in (megatron_patches.TORCH, megatron_patches.CUDA)
     for name in vars(overlay)
-    if not name.startswith("_")
+    if not name.startswith("_") and name not in ("distributed", "synchronize")  # Those two need several ranks.
 ]
 
 
@@ -35,6 +37,33 @@ def test_each_replacement_is_needed(overlay, name, monkeypatch):
     monkeypatch.delattr(overlay, name)
     with pytest.raises((RuntimeError, AssertionError, TypeError, AttributeError)):
         train_a_step()
+
+
+def train_on_ranks_without(peers, owner, name, layout):
+    if owner:
+        delattr(getattr(megatron_patches, owner), name)
+    else:
+        del megatron_patches.FUNCTIONS[next(key for key in megatron_patches.FUNCTIONS if key[1] == name)]
+    with pytest.raises((RuntimeError, AssertionError, TypeError, AttributeError, ValueError)):
+        trainer = make_trainer(model_settings(), recompute=True, peers=peers, **layout)
+        trainer.sft_step([whole((1, 2, 3, 4, 5)), whole((6, 7))], lr=1e-3)
+    os._exit(3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("owner", "name", "layout"),
+    [
+        ("CUDA", "synchronize", dict(ranks=2, pp=2)),
+        ("DISTRIBUTED", "all_gather", dict(ranks=2, etp=2)),
+        (None, "maybe_move_tensor_to_cpu", dict(ranks=2, ep=2)),
+        (None, "_get_cuda_rng_state", dict(ranks=1)),
+        (None, "_set_cuda_rng_state", dict(ranks=1)),
+    ],
+)
+def test_each_replacement_for_parallelism_and_recompute_is_needed(owner, name, layout):
+    with pytest.raises(AssertionError, match="ended with status 3"):
+        on_ranks(layout["ranks"], train_on_ranks_without, owner, name, layout)
 
 
 def test_cuda_type_names_are_needed(monkeypatch):

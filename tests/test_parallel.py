@@ -33,7 +33,7 @@ LAYOUTS = {
     "dp4-etp2": dict(ranks=4, etp=2),
 }
 UNEVEN = [whole(random_ids(length, seed)) for seed, length in enumerate([44, 3, 30, 12, 25, 18, 38])]
-ONE_TOKEN = [whole((5, 9))]  # Most experts get nothing, and so do whole ranks.
+ONE_TOKEN = [whole((4, 9))]  # Most experts get nothing, and so do whole ranks.
 PLAYED = [Sample(s.ids, s.targets[1:], (-4.0,) * len(s.targets[1:]), (-1.0) ** i) for i, s in enumerate(UNEVEN)]
 DAPO = DapoUpdateSettings(lr=1e-3, minibatches=2, entropy=0.1)
 WIDE = {"moe_intermediate_size": 128, "vocab_size": 97}

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
@@ -24,8 +25,11 @@ class Passes:
         self._layout, self._place, self._device = layout, layout.place(torch.distributed.get_rank()), device
         model.config.finalize_model_grads_func = self._finalize
         options = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-        self.ddp = DistributedDataParallel(model.config, options, model)
         self._factors = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        buffers = DistributedOptimizer.compute_full_param_layout(
+            self._factors, None, layout.dp, options, expert_data_parallel_world_size=layout.edp
+        )
+        self.ddp = DistributedDataParallel(model.config, options, model, full_param_layout=buffers)
 
     def run(self, samples: Sequence[Sample], objective: Objective, temperature: float, token_budget: int) -> Tensor:
         """The objective's `[targets, 2]`. With grad on, the factors get the gradient of its first column's mean."""

@@ -14,6 +14,7 @@ from policy.base import Base
 from policy.devices import model_device, precision_of
 from policy.errors import CheckFailed
 from policy.files import stream_tensors, tensor_file
+from policy.matmul import checked_matmul, use_matmul
 from policy.messages import AdapterVersion, Ids, Probe, Sample
 from policy.prepare import prepare_base
 from policy.seeds import derive_seed
@@ -46,6 +47,7 @@ class Trainer:
         precision = precision_of(model.dtype, self._device.type)
         divisible = Divisible(base.config, base.shapes, base.source.scheme.four_bit_format or "none")
         divisible.check(settings.layout)
+        matmul = checked_matmul(model.matmul, base, precision.activations, self._device)
         join(settings.layout, peers, self._device)
 
         self.model = LanguageModel(divisible, settings, precision.activations)
@@ -53,6 +55,7 @@ class Trainer:
         self.adapter = Adapter.of(base, model, precision.adapter, self._device, self.model.share)
         mark_factors(self.adapter)
         fill_model(self.model, base, self.adapter, self._device)
+        use_matmul(self.model, matmul)
         self._passes = Passes(self.model, settings.layout, self._device)
         self._probe_ids = tuple(derive_seed("probe", i) % base.config.vocab_size for i in range(PROBE_TOKENS))
         self.start_stage(StageSettings())
@@ -119,12 +122,16 @@ class Trainer:
     def describe_adapter(self, name: str, send: Callable[[bytes], object] = len) -> AdapterVersion:
         """Each shard goes to `send` on its way into the checksum."""
 
-        def probe() -> tuple[float, ...]:
-            return tuple(self.logprobs([_whole(self._probe_ids)], token_budget=PROBE_TOKENS).tolist())
+        def probe(scale: float) -> Tensor:
+            with self.adapter.scaled(scale):
+                return self.logprobs([_whole(self._probe_ids)], token_budget=PROBE_TOKENS)
 
-        with self.adapter.disabled():
-            base = probe()
-        return AdapterVersion(name, checksum_of(self.adapter_shards(), send), Probe(self._probe_ids, base, probe()))
+        base, adapted = probe(0.0), probe(1.0)
+        # An engine can round the base exactly as we do, and the adapter otherwise. One ulp of scale shows by how much.
+        in_bf16 = self.model.config.params_dtype == torch.bfloat16
+        rounding = float((probe(1 + 2**-7) - adapted).abs().mean()) if in_bf16 else 0.0
+        probed = Probe(self._probe_ids, tuple(base.tolist()), tuple(adapted.tolist()), rounding)
+        return AdapterVersion(name, checksum_of(self.adapter_shards(), send), probed)
 
     def adapter_shards(self) -> Iterator[bytes]:
         return map(as_shard, self.gathered("weight"))
