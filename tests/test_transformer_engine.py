@@ -192,6 +192,20 @@ def test_the_check_tells_rounded_rows_from_whole_ones():
         check_product(Matmul("whole", PORTABLE.product, rounds_rows=True), "nvfp4", (32, 96), torch.bfloat16, CPU)
 
 
+def test_the_check_allows_for_ties_being_broken_either_way(stand_in, monkeypatch):
+    """Transformer Engine multiplies by reciprocals where we divide, which moves a number by its last bit."""
+    quantize, encode = stand_in.quantize, nvfp4.encode
+
+    def nudged(rows):
+        with monkeypatch.context() as patch:
+            patch.setattr(nvfp4, "encode", lambda rows, scale: encode(rows.float() * (1 + 3e-7), scale))
+            return quantize(rows)
+
+    stand_in.quantize = nudged
+    for width in (32, 64, 96, 128):
+        check_product(matmul.TRANSFORMER_ENGINE, "nvfp4", (32, width), torch.bfloat16, CPU)
+
+
 def test_the_stored_bytes_are_wrapped_where_they_lie(stand_in):
     stack = random_stack("nvfp4", 3, (128, 64), torch.Generator())
     stack.matmul = matmul.TRANSFORMER_ENGINE

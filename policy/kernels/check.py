@@ -16,8 +16,6 @@ _COUNTS = ([3, 0, 1], [0, 131, 38])
 _RANKS = (4, 16)  # One that is padded for grouped_mm, and one that is not.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 _TF32_TOLERANCE = 5e-3  # LoRA runs on torch's own kernels, which the user may have allowed TF32.
-# The rows' largest number. Its mantissa is a prime, so that almost none lands on a tie when rounded to 4 bits.
-_LARGEST = 251 / 32
 
 
 def check_product(matmul: Matmul, form: str, matrix: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
@@ -26,7 +24,7 @@ def check_product(matmul: Matmul, form: str, matrix: tuple[int, ...], dtype: tor
         stack = random_stack(form, len(_COUNTS[0]), matrix, generator).to(device)
         for counts in _COUNTS:
             rows, upstream = (_normal(generator, dtype, sum(counts), width).to(device) for width in matrix[::-1])
-            rows[0, 0] = _LARGEST
+            rows = _without_ties(rows) if matmul.rounds_rows else rows
             stack.matmul = matmul
             found = stack.multiply(rows, counts, True), stack.multiply(upstream, counts, False)
             rows = _rounded_to_nvfp4(rows) if matmul.rounds_rows else rows
@@ -83,6 +81,16 @@ def _in_isolation(device: torch.device) -> Iterator[torch.Generator]:
 
 def _normal(generator: torch.Generator, dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=dtype)
+
+
+def _without_ties(rows: Tensor) -> Tensor:
+    """Two right ways to round to NVFP4 can differ at a tie, by more than the tolerance.
+
+    The largest number divides every other. Here its mantissa is a prime that no other's has, so no quotient is a tie.
+    """
+    rows = rows.to(torch.float8_e4m3fn).to(rows.dtype)
+    rows[0, 0] = 251 / 32
+    return rows
 
 
 def _rounded_to_nvfp4(rows: Tensor) -> Tensor:
