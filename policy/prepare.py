@@ -7,6 +7,7 @@ from pathlib import Path
 from policy.adapter_files import read_adapter, with_warm_start_settings
 from policy.drafts import write_folder
 from policy.errors import InputError
+from policy.quantization_config import Scheme
 from policy.settings import ModelSettings, Quant
 from policy.source import Source, cache_folder, find_source, open_source
 
@@ -15,12 +16,15 @@ log = logging.getLogger("nibble")
 
 def expert_format(source: Source, quant: Quant) -> str:
     """`nvfp4`, `nf4` or `none`: what the routed experts will be held in."""
-    stored = source.scheme.four_bit_format
-    if "experts" not in source.targets:
-        return "none"
+    return held_format(source.name, source.scheme, quant) if "experts" in source.targets else "none"
+
+
+def held_format(name: str, scheme: Scheme, quant: Quant) -> str:
+    """As `expert_format`, for a base that has routed experts."""
+    stored = scheme.four_bit_format
     if stored and quant not in ("auto", stored):
         raise InputError(
-            f"{source.name} is stored in {stored}, and 4-bit weights are never converted, so it cannot be used with "
+            f"{name} is stored in {stored}, and 4-bit weights are never converted, so it cannot be used with "
             f"quant={quant}: leave that at auto, or name the unquantized checkpoint"
         )
     return stored or ("nvfp4" if quant == "auto" else quant)

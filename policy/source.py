@@ -19,6 +19,7 @@ from policy.settings import TARGETS, Target
 
 TESTBED = "tiny-glm"
 INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_CONFIGS = ("config.json", "hf_quant_config.json")
 _COMPANIONS = (
     *("generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("chat_template*", "LICENSE*"),
@@ -80,19 +81,29 @@ def cache_folder() -> Path:
 
 def find_source(base: str, layers: int | None = None) -> Source:
     """A folder, a hub id or the testbed. Only the shards of the first `layers` are downloaded."""
+    return open_source(base, _local_folder(base) or _download(base, layers), layers)
+
+
+def find_config(base: str, layers: int | None = None) -> tuple[dict[str, Any], Scheme]:
+    """A source's `config` and `scheme`. No other file is needed, or downloaded."""
+    stored, scheme = _read_config(base, _local_folder(base) or _fetch(base, *_CONFIGS), layers)
+    return _first_layers(stored, layers or stored["num_hidden_layers"]), scheme
+
+
+def _local_folder(base: str) -> Path | None:
+    """None for a hub id."""
     if base == TESTBED:
         folder = cache_folder() / "tiny-glm-bf16"
         if not folder.exists():
             from policy.testbed import write_testbed
 
             write_testbed(folder)
-    elif os.path.isdir(os.path.expanduser(base)):
-        folder = Path(base).expanduser()
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base):
-        folder = _download(base, layers)
-    else:
+        return folder
+    if os.path.isdir(os.path.expanduser(base)):
+        return Path(base).expanduser()
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base):
         raise InputError(f"the base is {base}, which is not a folder: name one, a hub id (owner/name), or {TESTBED}")
-    return open_source(base, folder, layers)
+    return None
 
 
 def open_source(name: str, folder: Path, layers: int | None = None) -> Source:
@@ -151,17 +162,18 @@ def _first_layers(config: dict[str, Any], count: int) -> dict[str, Any]:
 
 @functools.cache
 def _download(repository: str, layers: int | None) -> Path:
+    folder = _fetch(repository, *_CONFIGS, INDEX)
+    _read_config(repository, folder, layers)  # Before hundreds of gigabytes, not after.
+    return _fetch(repository, *_COMPANIONS, *_weight_files(folder, layers), revision=folder.name)
+
+
+def _fetch(repository: str, *patterns: str, revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
-    def fetch(*patterns: str, revision: str | None = None) -> Path:
-        try:
-            return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
-        except Exception as error:  # The hub's client raises errors of several unrelated families.
-            raise InputError(
-                f"the base {repository} is not a folder, and the hub did not give it "
-                f"({type(error).__name__}): check the name, the network, the free disk, and `hf auth login`"
-            ) from error
-
-    folder = fetch("config.json", "hf_quant_config.json", INDEX)
-    _read_config(repository, folder, layers)  # Before hundreds of gigabytes, not after.
-    return fetch(*_COMPANIONS, *_weight_files(folder, layers), revision=folder.name)
+    try:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
+    except Exception as error:  # The hub's client raises errors of several unrelated families.
+        raise InputError(
+            f"the base {repository} is not a folder, and the hub did not give it "
+            f"({type(error).__name__}): check the name, the network, the free disk, and `hf auth login`"
+        ) from error

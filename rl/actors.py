@@ -121,10 +121,12 @@ class Rollouts:
         model: ModelSettings,
         env: EnvSettings,
         settings: RolloutSettings,
+        token_budget: int,
     ) -> None:
         self._actors = [stack.enter_context(_host(slot)) for slot in slots]
         self.starting = [
-            actor.build.remote(stored, "rollout.worker.RolloutWorker", model, env, settings) for actor in self._actors
+            actor.build.remote(stored, "rollout.worker.RolloutWorker", model, env, settings, token_budget)
+            for actor in self._actors
         ]
         self._version: str | None = None
 

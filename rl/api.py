@@ -18,6 +18,8 @@ from rl.checkpoints import check_trained_on, newest_checkpoint
 from rl.cluster import is_ray_job, ray_cluster
 from rl.display import print_summary
 from rl.jsonl import read_rows, token_ids
+from rl.memory.report import Plan
+from rl.plan import check_fits, make_plan
 from rl.process import prepare_model_process
 from rl.recipe import load_recipe, with_absolute_paths
 from rl.run_folder import RunFolder, nearest_folder, newest_adapter
@@ -40,6 +42,9 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
         raise InputError("the recipe has nothing to train: add an sft or a dapo section, with steps above 0")
     if is_ray_job() and not Path(typed.run_dir).expanduser().is_absolute():
         raise InputError(f"run_dir is {typed.run_dir}, which would vanish with the job's folder: give an absolute path")
+    if typed.plays:
+        _refuse_sglang(typed)
+    check_fits(_with_first_adapter(typed))
     settings = _resolve_for_training(typed)
     sft_rows = []
     if settings.sft and settings.sft.steps and settings.sft.data:
@@ -67,6 +72,10 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
     print_summary(folder.rows, folder.path / "adapter", video if video and video.exists() else None)
 
 
+def plan(recipe: str, overrides: Sequence[str]) -> Plan:
+    return make_plan(_with_first_adapter(load_recipe(recipe, overrides)))
+
+
 def load(
     base: str | os.PathLike[str],
     quant: Quant = "auto",
@@ -87,6 +96,7 @@ def load(
 def evaluate(recipe: str, overrides: Sequence[str], episodes: int | None, video: Path | None) -> dict[str, float]:
     """Play with the run's newest adapter."""
     settings = with_absolute_paths(load_recipe(recipe, overrides))
+    _refuse_sglang(settings)
     count = settings.eval.episodes if episodes is None else episodes
     if settings.env is None or count < 1:
         raise InputError("there is nothing to play: set env.id, and --episodes above 0")
@@ -102,7 +112,8 @@ def evaluate(recipe: str, overrides: Sequence[str], episodes: int | None, video:
     from rl.placement import placement
 
     with ray_cluster(), placement(model.device, 0, settings.rollout.replicas) as places, ExitStack() as stack:
-        rollouts = Rollouts(stack, places.rollouts, adapter, model, settings.env, settings.rollout)
+        budget = settings.trainer.token_budget
+        rollouts = Rollouts(stack, places.rollouts, adapter, model, settings.env, settings.rollout, budget)
         wait_until_started(rollouts)
         if video and not rollouts.can_film():
             raise InputError(f"{settings.env.id} has no rgb_array render mode: leave out --video")
@@ -156,11 +167,24 @@ def _score_on_ranks(recipe: Recipe, sequences: Sequence[Ids]) -> list[list[float
         return trainer.score(sequences)
 
 
-def _resolve_for_training(recipe: Recipe) -> Recipe:
+def _refuse_sglang(recipe: Recipe) -> None:
+    if recipe.rollout.engine == "sglang":
+        raise InputError(
+            "rollout.engine is sglang, which this version of nibble can plan but not run: "
+            "set rollout.engine=embedded rollout.gpus=1, on a base that fits one GPU"
+        )
+
+
+def _with_first_adapter(recipe: Recipe) -> Recipe:
     recipe = with_absolute_paths(recipe)
     model = recipe.model
     if model.warm_start and (checkpoint := newest_checkpoint(Path(recipe.run_dir))):
         checkpoint.check_whole()  # It stands in for the warm start, which may be gone by now.
         model = model.model_copy(update={"warm_start": str(checkpoint.folder / "adapter")})
-    lora = with_lora_resolved(model).lora
+    return recipe.model_copy(update={"model": model})
+
+
+def _resolve_for_training(recipe: Recipe) -> Recipe:
+    recipe = with_absolute_paths(recipe)
+    lora = with_lora_resolved(_with_first_adapter(recipe).model).lora
     return recipe.model_copy(update={"model": recipe.model.model_copy(update={"lora": lora})})

@@ -23,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe: mario-tiny.")]
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe, as mario-tiny.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as dapo.lr=1e-4.")]
 Destination = Annotated[Path, typer.Argument(metavar="DST", help="A new folder. It appears only once it is whole.")]
 _GOES_ON = "interrupted: the same command goes on from here"
@@ -51,6 +51,18 @@ def evaluate(
         print(json.dumps(metrics))
     else:
         print_table({"mean": {name.removeprefix("eval/"): value for name, value in metrics.items()}})
+
+
+@app.command()
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show the memory that each GPU needs, and whether the run fits, from config.json alone."""
+    with _exit_status():
+        made = api.plan(recipe, overrides or ())
+    print(json.dumps(made.as_json()) if as_json else made.table())
 
 
 @app.command()

@@ -30,7 +30,8 @@ def start_actors(stack: ExitStack, recipe: Recipe, shared: Path) -> tuple[Remote
         f"loading {model.base}, on {'GPUs' if places.device == 'cuda' else 'the CPU'}, with {recipe.trainer.layout}"
     )
     trainer = RemoteTrainer(stack, places.trainer, shared, model, recipe.trainer, recipe.seed)
-    rollouts = Rollouts(stack, places.rollouts, shared, model, env, recipe.rollout) if env else None
+    budget = recipe.trainer.token_budget
+    rollouts = Rollouts(stack, places.rollouts, shared, model, env, recipe.rollout, budget) if env else None
     wait_until_started(trainer, rollouts)
     _prove_wiring(recipe, trainer, rollouts)
     return trainer, rollouts

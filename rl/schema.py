@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from policy.settings import ModelSettings, Section
 from rollout.settings import EnvSettings, GroupSettings, RolloutSettings
@@ -10,6 +10,7 @@ from trainer.settings import DapoUpdateSettings, StageSettings, TrainerSettings
 
 Stage = Literal["sft", "dapo"]
 STAGES: tuple[Stage, ...] = ("sft", "dapo")
+GPU_GB = {"B200": 180, "H200": 141, "H100": 80, "A100": 80, "A100-40GB": 40, "L40S": 48}
 
 
 class SftSettings(StageSettings):
@@ -49,6 +50,20 @@ class WandbSettings(Section):
     """`auto` follows WANDB_MODE if that is set, and is otherwise online when logged in."""
 
 
+class PlanSettings(Section):
+    gpu: str | float | None = None
+    """A GPU's name, or its size in GB. `train` refuses a run that does not fit it. null is this host."""
+
+    @field_validator("gpu")
+    @classmethod
+    def _is_known(cls, gpu: str | float | None) -> str | float | None:
+        if isinstance(gpu, str) and (name := next((name for name in GPU_GB if name.lower() == gpu.lower()), None)):
+            return name
+        if isinstance(gpu, str) or (gpu is not None and not 0 < gpu < 1e6):
+            raise ValueError(f"give a size in GB, or one of {', '.join(GPU_GB)}")
+        return gpu
+
+
 class Recipe(Section):
     run_dir: str = Field(min_length=1)
     seed: int = 0
@@ -58,6 +73,7 @@ class Recipe(Section):
     dapo: DapoSettings | None = None
     trainer: TrainerSettings = TrainerSettings()
     rollout: RolloutSettings = RolloutSettings()
+    plan: PlanSettings = PlanSettings()
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     wandb: WandbSettings = WandbSettings()

@@ -27,7 +27,20 @@ class Game:
         self.is_over = False
         self._observation, self._info = _checked(env.reset(seed=seeds.env), "reset", "observation", "info")
 
-    def prompt(self) -> Ids:
+    def next_prompt(self, longest: float) -> Ids | None:
+        """None once the episode is over. A prompt that is too long to train on truncates it."""
+        if self.is_over:
+            return None
+        prompt = self._prompt()
+        self.is_over = len(prompt) > longest
+        if self.is_over and not self.turns:
+            raise InputError(
+                f"the first prompt has {len(prompt)} tokens, and with rollout.max_tokens it passes "
+                f"trainer.token_budget by {len(prompt) - longest}: raise the budget, or lower rollout.max_tokens"
+            )
+        return None if self.is_over else prompt
+
+    def _prompt(self) -> Ids:
         if not isinstance(self._observation, str):
             raise InputError(f"the environment gave a {type(self._observation).__name__}: observations must be text")
         if self._history == "all" and self.turns:
@@ -61,11 +74,11 @@ Player = Callable[[Sequence[Game], Sequence[Ids]], Sequence[Reply]]
 """Replies to each game's prompt."""
 
 
-def play_out(games: Sequence[Game], player: Player, dialogue: Dialogue) -> list[Episode]:
+def play_out(games: Sequence[Game], player: Player, dialogue: Dialogue, longest_prompt: float) -> list[Episode]:
     """Every live game takes its turn together, so the engine's batches never depend on timing."""
     with ThreadPoolExecutor(os.process_cpu_count()) as pool:  # Emulators and tools release the GIL.
-        while live := [game for game in games if not game.is_over]:
-            prompts = [game.prompt() for game in live]
+        while waiting := {game: prompt for game in games if (prompt := game.next_prompt(longest_prompt))}:
+            live, prompts = list(waiting), list(waiting.values())
             replies = player(live, prompts)
             actions = [dialogue.decode(reply.ids) for reply in replies]
             list(pool.map(Game.take_turn, live, prompts, replies, actions))

@@ -1,8 +1,8 @@
 """The recipe's `env` and `rollout` sections, and the keys of `dapo` that shape sampling."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 
 from policy.settings import Section
 
@@ -15,7 +15,10 @@ class EnvSettings(Section):
 
 
 class RolloutSettings(Section):
-    engine: Literal["embedded"] = "embedded"
+    engine: Literal["embedded", "sglang"] = "embedded"
+    """`sglang` can be planned, but not run."""
+    gpus: int = Field(default=1, ge=1, le=64)
+    """Of each engine."""
     replicas: int = Field(default=1, ge=1)
     """Rollout actors, each with its own engine."""
     temperature: float = Field(default=1.0, gt=0)
@@ -23,6 +26,12 @@ class RolloutSettings(Section):
     """The longest reply in one turn."""
     history: NonNegativeInt | Literal["all"] = 0
     """How many past turns the prompt shows."""
+
+    @model_validator(mode="after")
+    def _embedded_has_one_gpu(self) -> Self:
+        if self.engine == "embedded" and self.gpus > 1:
+            raise ValueError("the embedded engine uses one GPU: set rollout.gpus=1, and raise rollout.replicas instead")
+        return self
 
 
 class GroupSettings(Section):

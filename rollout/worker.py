@@ -1,5 +1,6 @@
 """One rollout replica: an engine, and the environments that it plays."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -22,7 +23,11 @@ from rollout.sync_check import SyncReport, load_and_prove
 
 
 class RolloutWorker:
-    def __init__(self, model: ModelSettings, env: EnvSettings, settings: RolloutSettings) -> None:
+    def __init__(
+        self, model: ModelSettings, env: EnvSettings, settings: RolloutSettings, token_budget: int | None = None
+    ) -> None:
+        """No prompt and its reply are longer than `token_budget`."""
+        self._longest_prompt = math.inf if token_budget is None else token_budget - settings.max_tokens
         self._env_settings, self._history = env, settings.history
         self._is_bf16 = precision_of(model.dtype, model_device().type).activations.itemsize == 2
         self._envs: list[TextEnv] = [make_env(env)]  # A bad environment shows before the long load.
@@ -68,7 +73,7 @@ class RolloutWorker:
     def _play(self, seeds: Sequence[EpisodeSeeds], player: Player) -> list[Episode]:
         self._envs += [make_env(self._env_settings) for _ in range(len(seeds) - len(self._envs))]
         games = [Game(env, own, self._dialogue, self._history) for env, own in zip(self._envs, seeds, strict=False)]
-        return play_out(games, player, self._dialogue)
+        return play_out(games, player, self._dialogue, self._longest_prompt)
 
     def _ask_teacher(self, env: TextEnv) -> Reply:
         text, limit = env.unwrapped.teacher(), self._sampling.max_tokens  # type: ignore[attr-defined]

@@ -1,0 +1,109 @@
+"""A finished plan, as a table, as one line and as JSON."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rl.memory.engines import EngineMemory
+from rl.memory.machine import GB, Machine
+from rl.memory.ranks import RankMemory
+from trainer.layout import Layout
+from trainer.settings import TrainerSettings
+
+_ROWS = {
+    "base_bytes": "base",
+    "adapter_bytes": "adapter",
+    "gradient_bytes": "gradients",
+    "optimizer_bytes": "optimizer",
+    "activation_bytes": "kept activations",
+    "kv_cache_bytes": "KV cache",
+    "selection_bytes": "sparse-attention selections",
+    "layer_bytes": "the layer at work *",
+    "dispatch_bytes": "  with expert dispatch buffers of",
+    "logit_bytes": "chunked logits *",
+    "sync_bytes": "sync, save and update buffers *",
+    "allowance_bytes": "allowance",
+    "total_bytes": "total",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    machine: Machine
+    parameters: int
+    settings: TrainerSettings
+    trainer: RankMemory
+    """The fullest rank."""
+    other_recompute_bytes: int
+    """The fullest rank's total with `trainer.recompute` the other way."""
+    engine: EngineMemory | None
+    needed_bytes: int
+    """On the fullest GPU, or on a CPU for all actors together."""
+    longest_episode: int
+    """The largest `trainer.token_budget` that fits. 0 if none does."""
+    layouts: tuple[Layout, ...]
+    """Some that would fit, if the recipe's does not."""
+
+    @property
+    def fits(self) -> bool:
+        return self.needed_bytes <= self.machine.capacity
+
+    def as_json(self) -> dict[str, Any]:
+        def counted(memory: RankMemory | EngineMemory) -> dict[str, int]:
+            return asdict(memory) | {"total_bytes": memory.total_bytes}
+
+        other = "total_without_recompute_bytes" if self.settings.recompute else "total_with_recompute_bytes"
+        return {
+            "parameters": self.parameters,
+            "fits": self.fits,
+            "machine": self.machine.name,
+            "capacity_bytes": self.machine.capacity,
+            "needed_bytes": self.needed_bytes,
+            "token_budget": self.settings.token_budget,
+            "longest_episode": self.longest_episode,
+            "trainer": counted(self.trainer) | {other: self.other_recompute_bytes},
+            "engine": self.engine and counted(self.engine),
+            "layouts_that_fit": list(map(asdict, self.layouts)),
+        }
+
+    def summary(self) -> str:
+        who = "the fullest GPU needs" if self.machine.on_gpu else "all actors together need"
+        verdict = "fits" if self.fits else "does not fit"
+        return (
+            f"at {self.settings.token_budget:,} tokens {who} {self.needed_bytes / GB:,.1f} GB, "
+            f"which {verdict} {self.machine.name} ({self.machine.capacity / GB:,.1f} GB)"
+        )
+
+    def table(self) -> str:
+        unit, size = ("GB", GB) if self.trainer.total_bytes > 10 * GB else ("MB", GB // 1000)
+        columns: dict[str, Any] = {f"trainer rank {self.trainer.rank}": self.trainer}
+        columns |= {"engine": self.engine} if self.engine else {}
+
+        def row(label: str, cells: list[str]) -> str:
+            return (f"{label:<34}" + "".join(f"{cell:>18}" for cell in cells)).rstrip()
+
+        lines = [f"{self.parameters:,} parameters, with {self.settings.layout}", ""]
+        lines.append(row(f"{unit} a {'GPU' if self.machine.on_gpu else 'process'}", list(columns)))
+        for key, label in _ROWS.items():
+            values = [getattr(memory, key, None) for memory in columns.values()]
+            lines.append(row(label, ["" if value is None else f"{value / size:,.1f}" for value in values]))
+        other = "without" if self.settings.recompute else "with"
+        lines.append(row(f"total {other} recompute", [f"{self.other_recompute_bytes / size:,.1f}"]))
+        allowed = "CUDA, NCCL and fragmentation" if self.machine.on_gpu else "Python and its libraries"
+        lines += ["", f"* Never held at the same time. The allowance is for {allowed}.", ""]
+        summary = self.summary()
+        return "\n".join([*lines, f"{summary[0].upper()}{summary[1:]}.", *self._advice()])
+
+    def _advice(self) -> list[str]:
+        longest = self.longest_episode
+        lines = [
+            f"Episodes fit up to trainer.token_budget={longest}, and no longer at {longest + 1:,} tokens."
+            if longest
+            else "No episode fits, however short."
+        ]
+        if self.fits:
+            return lines
+        if self.engine and self.engine.total_bytes > self.machine.capacity:
+            return [*lines, "The engine alone is too large, on any layout: lower model.layers, or raise rollout.gpus."]
+        if not self.layouts:
+            return [*lines, "No layout that was tried fits: lower trainer.token_budget or model.layers."]
+        return [*lines, "These layouts would fit:", *(f"  {layout}" for layout in self.layouts)]

@@ -1,0 +1,117 @@
+"""Whether a run fits its machine, from the base's config.json alone."""
+
+import bisect
+import itertools
+import logging
+import math
+from collections.abc import Iterator
+
+from policy.errors import InputError
+from rl.memory.engines import Engine
+from rl.memory.machine import machine_for
+from rl.memory.outline import outline_of
+from rl.memory.ranks import RankMemory, Ranks
+from rl.memory.report import Plan
+from rl.schema import Recipe
+from trainer.layout import Layout
+
+_MOST_TOKENS = 2**31
+_MOST_RANKS = 128
+_NODE_GPUS = 8  # Tensor parallelism is not offered across nodes.
+_SUGGESTIONS = 3
+
+log = logging.getLogger("nibble")
+
+
+def check_fits(recipe: Recipe) -> None:
+    """Only a named GPU can refuse a run, as the driver need not be on the machine that will do the work."""
+    plan = make_plan(recipe)
+    if plan.fits:
+        log.info(f"plan: {plan.summary()}")
+    elif plan.machine.is_named:
+        raise InputError(f"the run does not fit plan.gpu:\n{plan.table()}")
+    else:
+        log.warning(f"plan: {plan.summary()}. `nibble plan` shows why, and plan.gpu names another machine's GPU")
+
+
+def make_plan(recipe: Recipe) -> Plan:
+    return _Planner(recipe).plan()
+
+
+class _Planner:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._machine = recipe, machine_for(recipe.plan.gpu, recipe.model.device)
+        self._outline = outline_of(recipe.model, self._machine.on_gpu)
+        self._outline.model.check(recipe.trainer.layout)
+        self._ranks = Ranks(self._outline, with_entropy=bool(recipe.dapo and recipe.dapo.entropy))
+        episodes = max(recipe.eval.episodes, recipe.dapo.groups * recipe.dapo.group_size if recipe.dapo else 1)
+        self._replicas = recipe.rollout.replicas if recipe.plays else 0
+        self._engine = Engine(self._outline, recipe.rollout, math.ceil(episodes / recipe.rollout.replicas))
+
+    def plan(self) -> Plan:
+        settings, capacity = self._recipe.trainer, self._machine.capacity
+        layout, tokens, recompute = settings.layout, settings.token_budget, settings.recompute
+
+        def fullest(recompute: bool) -> RankMemory:
+            return max(self._stages(layout, tokens, recompute), key=lambda stage: stage.total_bytes)
+
+        needed = self._needed(layout, tokens, recompute)
+        lengths = range(1, _MOST_TOKENS)
+        return Plan(
+            self._machine,
+            self._outline.parameters,
+            settings,
+            fullest(recompute),
+            fullest(not recompute).total_bytes,
+            self._engine.memory(tokens) if self._replicas else None,
+            needed,
+            bisect.bisect_right(lengths, capacity, key=lambda length: self._needed(layout, length, recompute)),
+            tuple(itertools.islice(self._layouts_that_fit(), _SUGGESTIONS)) if needed > capacity else (),
+        )
+
+    def _stages(self, layout: Layout, tokens: int, recompute: bool) -> list[RankMemory]:
+        return [self._ranks.memory(layout, stage, tokens, recompute) for stage in range(layout.pp)]
+
+    def _needed(self, layout: Layout, tokens: int, recompute: bool) -> int:
+        """On the fullest GPU, or in the RAM of the one host."""
+        totals = [stage.total_bytes for stage in self._stages(layout, tokens, recompute)]
+        engine = self._engine.memory(tokens).total_bytes if self._replicas else 0
+        if not self._machine.on_gpu:
+            in_object_store = self._ranks.synced_by_layer.total() * self._outline.factor_size * bool(self._replicas)
+            engines = engine * self._replicas * self._recipe.rollout.gpus
+            return sum(totals) * layout.ranks // layout.pp + engines + in_object_store
+        gpus = self._machine.gpus
+        if gpus and layout.ranks <= gpus < layout.ranks + self._replicas:  # Placement then shares them.
+            return max(totals) + engine * math.ceil(self._replicas / gpus)
+        return max(*totals, engine)
+
+    def _layouts_that_fit(self) -> Iterator[Layout]:
+        """On the fewest ranks that have any, from the recipe's up, and with the least exchange between ranks first."""
+        settings, capacity = self._recipe.trainer, self._machine.capacity
+        tokens = settings.token_budget
+        if self._replicas and self._engine.memory(tokens).total_bytes > capacity:
+            return
+        more = [2**power for power in range(_MOST_RANKS.bit_length()) if 2**power > settings.ranks]
+        for ranks in [settings.ranks, *(more if self._machine.on_gpu else [1])]:
+            if self._ranks.whole_base_bytes > ranks * capacity:
+                continue
+            is_found = False
+            for layout in self._candidates(ranks):
+                if (
+                    self._ranks.least_bytes(layout, tokens) <= capacity
+                    and self._outline.model.obstacle(layout) is None
+                    and self._ranks.memory(layout, 0, tokens, settings.recompute).total_bytes <= capacity
+                    and self._needed(layout, tokens, settings.recompute) <= capacity
+                ):
+                    is_found = True
+                    yield layout
+            if is_found:
+                return
+
+    def _candidates(self, ranks: int) -> Iterator[Layout]:
+        """Those that spread the experts as widely as they can, since a second copy of them never saves memory."""
+        sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
+        experts = max((shape[0] for shape in self._outline.model.shapes.values() if len(shape) == 3), default=0)
+        for pp, etp, tp in itertools.product(sizes, repeat=3):
+            if max(tp, etp) <= _NODE_GPUS and ranks % (pp * tp) == ranks % (pp * etp) == 0:
+                yield Layout(ranks, tp, pp, math.gcd(ranks // (pp * etp), experts or 1), etp)
