@@ -23,8 +23,9 @@ def trainer():
     return trainer
 
 
-def make_worker(trainer, env=None, **keys):
-    worker = RolloutWorker(model_settings(), env or EnvSettings(id=env_id("Echo")), RolloutSettings(**keys))
+def make_worker(trainer, env=None, token_budget=None, **keys):
+    env = env or EnvSettings(id=env_id("Echo"))
+    worker = RolloutWorker(model_settings(), env, RolloutSettings(**keys), token_budget)
     worker.receive(trainer.describe_adapter("v1"), trainer.adapter_shards())
     return worker
 
@@ -45,6 +46,20 @@ def test_the_trainer_gets_the_ids_that_the_engine_saw_and_sampled(trainer, histo
         assert [s.ids[at] for s in made for at in s.targets] == [token for t in episode.turns for token in t.reply.ids]
         sampled = torch.tensor([logprob for sample in made for logprob in sample.engine_logprobs])
         torch.testing.assert_close(trainer.logprobs(made), sampled, atol=1e-4, rtol=0)
+
+
+def test_an_episode_ends_before_it_could_pass_the_token_budget(trainer):
+    def play(token_budget):
+        return make_worker(trainer, None, token_budget, history="all", max_tokens=4).play([EpisodeSeeds(0, 0)], "v1")[0]
+
+    whole = play(None)
+    first, _, third = (len(turn.prompt) + 4 for turn in whole.turns)
+    assert play(third) == whole
+    cut = play(third - 1)
+    assert [turn.reply.ids for turn in cut.turns] == [turn.reply.ids for turn in whole.turns[:2]]
+    assert cut.info["turns"] == 2
+    with pytest.raises(InputError, match=r"passes trainer\.token_budget by 1"):
+        play(first - 1)
 
 
 def test_a_group_shares_its_start_and_the_same_seed_gives_the_same_step(trainer):

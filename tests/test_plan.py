@@ -1,0 +1,203 @@
+"""The planner, against real ranks, the code that it describes, and arithmetic done by hand."""
+
+import json
+import logging
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+from transformers import GlmMoeDsaConfig
+
+from policy.prepare import prepare_base
+from policy.sparse_attention import working_bytes
+from rl.memory import activations, engines, machine
+from rl.memory.outline import outline_of
+from rl.memory.ranks import Ranks
+from rl.plan import check_fits
+from rl.recipe import load_recipe
+from rollout import embedded
+from tests.builders import make_trainer, model_settings, nibble_command
+from tests.ranks import on_ranks
+from tests.stock_models import make_stock, with_peft
+from trainer import vocabulary
+from trainer.layout import Layout
+
+GB = 10**9
+
+
+@pytest.fixture(scope="module")
+def glm(tmp_path_factory):
+    """A folder with nothing but GLM-5.2's config: transformers' defaults, and an indexer in every fourth layer."""
+    folder = tmp_path_factory.mktemp("glm")
+    indexers = ["full" if layer < 3 or layer % 4 == 2 else "shared" for layer in range(78)]
+    GlmMoeDsaConfig(indexer_types=indexers).save_pretrained(folder)
+    return folder
+
+
+def plan(recipe, *overrides):
+    return json.loads(nibble_command("plan", recipe, *overrides, "--json").stdout)
+
+
+def flagship(glm, *overrides):
+    return plan("glm-5.2-mario", f"model.base={glm}", *overrides)
+
+
+def test_the_flagship_fits_8_b200s_up_to_the_length_that_is_named(glm):
+    found = flagship(glm)
+    assert (found["parameters"], found["fits"], found["capacity_bytes"]) == (743_377_000_704, True, 180 * GB)
+    # An eighth of 407.7 GB of experts, and between a quarter and all of the 37.2 GB in bf16.
+    assert 407.7 / 8 + 37.2 / 4 < found["trainer"]["base_bytes"] / GB < 407.7 / 8 + 37.2 / 2
+    assert found["trainer"]["total_bytes"] < 180 * GB < found["trainer"]["total_without_recompute_bytes"]
+    longest = found["longest_episode"]
+    assert flagship(glm, f"trainer.token_budget={longest}")["fits"]
+    assert not flagship(glm, f"trainer.token_budget={longest + 1}")["fits"]
+    assert f"no longer at {longest + 1:,}" in nibble_command("plan", "glm-5.2-mario", f"model.base={glm}").stdout
+
+
+def test_what_grows_with_the_length_is_as_counted_by_hand(glm):
+    found = flagship(glm, "trainer.token_budget=10240")
+    assert found["trainer"]["selection_bytes"] == 21 * (10240 - 2048) * 2048 * 4
+    assert found["trainer"]["activation_bytes"] == 79 * 10240 // 4 * 6144 * 2
+    assert found["engine"]["kv_cache_bytes"] == 10240 * (78 * (512 + 64) + 21 * 128) * 2
+
+
+def test_the_layouts_that_are_offered_fit(glm):
+    found = flagship(glm, "plan.gpu=H100")
+    assert not found["fits"] and found["layouts_that_fit"]
+    for layout in found["layouts_that_fit"]:
+        assert flagship(glm, "plan.gpu=H100", *(f"trainer.{key}={size}" for key, size in layout.items()))["fits"]
+
+
+def test_an_engine_that_is_too_large_is_named(glm):
+    table = nibble_command("plan", "glm-5.2-mario", f"model.base={glm}", "rollout.gpus=2").stdout
+    assert "does not fit B200" in table and "The engine alone is too large" in table
+
+
+def test_layers_format_and_type_are_honoured(glm):
+    def base_bytes(*overrides):
+        return plan("glm-5.2-5-layers", f"model.base={glm}", "plan.gpu=80", *overrides)["trainer"]["base_bytes"]
+
+    experts = 2 * 256 * 3 * 6144 * 2048
+    assert base_bytes("model.quant=none") - base_bytes("model.quant=nf4") == experts * (2 - 9 / 16)
+    in_fp32 = (2 * 256 + 3 * 32) * 6144 * 4  # Two routers and three indexers' head weights.
+    in_bf16 = base_bytes() - experts * 9 / 16 - in_fp32
+    assert base_bytes("model.dtype=fp32") - base_bytes() == pytest.approx(in_bf16, rel=1e-5)
+
+
+def test_a_warm_start_decides_the_adapters_size(tmp_path):
+    stock = make_stock("llama")
+    stock.config.save_pretrained(tmp_path / "base")
+    (adapted := with_peft(stock, r=3)).save_pretrained(tmp_path / "adapter")
+    found = plan("mario-tiny", f"model={{base: {tmp_path / 'base'}, warm_start: {tmp_path / 'adapter'}}}")
+    assert found["trainer"]["adapter_bytes"] == 2 * adapted.get_nb_trainable_parameters()[0]
+
+
+def test_an_impossible_layout_is_refused(glm):
+    result = nibble_command("plan", "glm-5.2-mario", f"model.base={glm}", "trainer.ep=3", status=2)
+    assert "The nearest that works" in result.stderr
+
+
+def test_a_run_that_is_too_large_is_refused_with_only_its_config_fetched(glm, tmp_path, monkeypatch):
+    asked = []
+
+    def download(repository, revision, allow_patterns):
+        asked.extend(allow_patterns)
+        return glm
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.chdir(tmp_path)
+    error = nibble_command("train", "glm-5.2-5-layers", "plan.gpu=20", "env=null", "dapo=null", "sft.data=x", status=2)
+    assert "does not fit" in error.stderr and "These layouts would fit" in error.stderr
+    assert set(asked) == {"config.json", "hf_quant_config.json"}
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", ["train", "eval"])
+def test_sglang_is_refused_before_anything_is_fetched(command, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *args, **keys: pytest.fail("a download"))
+    assert "can plan but not run" in nibble_command(command, "glm-5.2-mario", status=2).stderr
+
+
+def test_a_host_that_is_too_small_gets_only_a_warning(glm, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(logging.getLogger("nibble"), "warning", warnings.append)
+    monkeypatch.setattr(machine, "_host_ram", lambda: GB)
+    check_fits(load_recipe("glm-5.2-5-layers", [f"model.base={glm}", "model.device=cpu"]))
+    assert "does not fit this host's RAM" in warnings[0]
+
+
+@pytest.mark.parametrize(("visible", "combine"), [("0", sum), ("0,1", max)])
+def test_trainer_and_engine_share_a_hosts_only_gpu(glm, visible, combine, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-a, 81559, H100'; echo '1, GPU-b, 81559, H100'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    found = plan("glm-5.2-5-layers", f"model.base={glm}")
+    assert found["capacity_bytes"] == 81559 * 2**20
+    assert found["needed_bytes"] == combine(found[side]["total_bytes"] for side in ("trainer", "engine"))
+
+
+def test_a_config_that_was_planned_before_needs_no_torch():
+    plan("mario-tiny")
+    command = [sys.executable, "-X", "importtime", "-m", "nibble", "plan", "mario-tiny"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert not {line.rpartition("|")[2].strip() for line in imports.splitlines()} & {"torch", "ray"}
+
+
+def test_the_chunk_sizes_are_those_of_the_code():
+    for on_gpu, device in ((False, "cpu"), (True, "cuda")):
+        assert activations.ATTENTION_CHUNK_BYTES[on_gpu] == working_bytes(device)
+        assert activations.LOGITS_AT_ONCE[on_gpu] == vocabulary.LOGITS_AT_ONCE[device]
+    assert (engines.MAX_BATCH, engines.MAX_PREFILL_TOKENS) == (embedded.MAX_BATCH, embedded.MAX_PREFILL_TOKENS)
+
+
+def held_bytes(peers, settings, layout):
+    trainer = make_trainer(settings, peers=peers, **layout)
+    factors = set(trainer.adapter.parameters().values())
+    frozen = [tensor for tensor in (*trainer.model.parameters(), *trainer.model.buffers()) if tensor not in factors]
+    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in frozen}
+    kinds = ("exp_avg", "exp_avg_sq", *(["master"] if settings.dtype != "fp32" else []))
+    return {
+        "base_bytes": sum(storages.values()),
+        "adapter_bytes": sum(factor.nbytes for factor in factors),
+        "gradient_bytes": sum(factor.main_grad.nbytes for factor in factors),
+        "optimizer_bytes": sum(
+            {
+                state[kind].data_ptr(): state[kind].nbytes
+                for _, state in trainer.optimizer._owned.values()
+                for kind in kinds
+            }.values()
+        ),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "config", "keys", "layout"),
+    [
+        (
+            "glm_moe_dsa",
+            dict(moe_intermediate_size=128, n_routed_experts=16, indexer_types=["full", "shared", "full"]),
+            dict(lora={"experts": "shared_outer"}),
+            dict(ranks=4, tp=2, ep=2, etp=2),
+        ),
+        ("qwen3_moe", dict(moe_intermediate_size=192), dict(quant="nf4", dtype="bf16"), dict(ranks=4, pp=2, ep=2)),
+        ("granitemoe", dict(vocab_size=1001), dict(quant="none", dtype="fp32"), dict(ranks=2, tp=2)),
+    ],
+    ids=["glm", "qwen3", "granite"],
+)
+def test_real_ranks_hold_what_was_planned(kind, config, keys, layout, tmp_path):
+    make_stock(kind, **config).save_pretrained(tmp_path)
+    settings = model_settings(tmp_path, **keys)
+    converted = settings.model_copy(update={"base": str(prepare_base(settings).folder)})
+    held = on_ranks(layout["ranks"], held_bytes, converted, layout)
+
+    ranks, layout = Ranks(outline_of(settings, on_gpu=False), with_entropy=False), Layout(**layout)
+    for stage in range(layout.pp):
+        planned = ranks.memory(layout, stage, 64, recompute=True)
+        peers = [own for rank, own in enumerate(held) if layout.place(rank).pp == stage]
+        for key in ("base_bytes", "adapter_bytes", "gradient_bytes"):
+            assert getattr(planned, key) == pytest.approx(max(own[key] for own in peers), rel=0.01), key
+        mean_state = sum(own["optimizer_bytes"] for own in peers) / len(peers)  # Megatron's ranges include padding.
+        assert planned.optimizer_bytes == pytest.approx(mean_state, rel=0.01)
