@@ -123,8 +123,8 @@ class Pass:
 
     def _mlp(self, shape: LayerShape) -> Block:
         inner = self._tokens * shape.mlp_width // self._layout.tp * self._size
-        # Gate, up, SiLU and the product. Adding the LoRAs holds gate and up three times.
-        return Block(4 * inner, 6 * inner + self._gathered)
+        # Gate, up, SiLU, the product, and the copy of up to which Megatron adds an offset of 0.
+        return Block(5 * inner, 7 * inner + self._gathered)  # With the gradients of gate and up.
 
     def _experts(self, shape: LayerShape) -> Block:
         if not shape.experts:

@@ -15,16 +15,16 @@ from rl.memory.outline import Outline
 from trainer.layout import Layout
 
 CUDA_BYTES, NCCL_BYTES = 2 * GB, 4 * GB
-FRAGMENTATION = 0.2
-"""What CUDA's caching allocator is allowed to waste, as a share of what a pass allocates."""
+CUDA_WASTE, MALLOC_WASTE = 0.2, 0.5
+"""What an allocator may hold in freed blocks, as a share of what a pass allocates. glibc keeps those under 32 MB."""
 PROCESS_BYTES = 7 * GB // 10
 """On a CPU: Python with torch, transformers, Megatron and Numba."""
 
 
 def allowance(on_gpu: bool, processes: int, pass_bytes: int) -> int:
     if not on_gpu:
-        return PROCESS_BYTES
-    return CUDA_BYTES + NCCL_BYTES * (processes > 1) + int(FRAGMENTATION * pass_bytes)
+        return PROCESS_BYTES + int(MALLOC_WASTE * pass_bytes)
+    return CUDA_BYTES + NCCL_BYTES * (processes > 1) + int(CUDA_WASTE * pass_bytes)
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ class Plan:
             lines.append(row(label, ["" if value is None else f"{value / size:,.1f}" for value in values]))
         other = "without" if self.settings.recompute else "with"
         lines.append(row(f"total {other} recompute", [f"{self.other_recompute_bytes / size:,.1f}"]))
-        allowed = "CUDA, NCCL and fragmentation" if self.machine.on_gpu else "Python and its libraries"
+        allowed = "CUDA, NCCL and fragmentation" if self.machine.on_gpu else "Python, its libraries and fragmentation"
         lines += ["", f"* Never held at the same time. The allowance is for {allowed}.", ""]
         summary = self.summary()
         return "\n".join([*lines, f"{summary[0].upper()}{summary[1:]}.", *self._advice()])
@@ -103,7 +103,9 @@ class Plan:
         if self.fits:
             return lines
         if self.engine and self.engine.total_bytes > self.machine.capacity:
-            return [*lines, "The engine alone is too large, on any layout: lower model.layers, or raise rollout.gpus."]
+            return [*lines, "The engine alone is too large: lower model.layers, or give SGLang more rollout.gpus."]
+        if not self.settings.recompute and self.other_recompute_bytes <= self.machine.capacity:
+            lines.append("With trainer.recompute=true, the fullest rank would fit.")
         if not self.layouts:
             return [*lines, "No layout that was tried fits: lower trainer.token_budget or model.layers."]
         return [*lines, "These layouts would fit:", *(f"  {layout}" for layout in self.layouts)]
