@@ -52,18 +52,22 @@ class Words(nn.Module):
         own = torch.cat(parts)
         ranks = parallel_state.get_tensor_model_parallel_world_size() if len(own) else 1
         everyones = tensor_parallel.gather_from_tensor_model_parallel_region(own) if ranks > 1 else own
-        log_sums, mean_logits, picked = everyones.unflatten(1, (ranks, 3)).unbind(2)  # Each [targets, ranks].
+        log_sums, entropies, picked = everyones.unflatten(1, (ranks, 3)).unbind(2)  # Each [targets, ranks].
         log_sum = log_sums.logsumexp(1)
-        return torch.stack([picked.sum(1) - log_sum, log_sum - (log_sums.softmax(1) * mean_logits).sum(1)], dim=1)
+        log_shares = log_sums - log_sum[:, None]  # Of the probability, in each rank's words.
+        return torch.stack([picked.sum(1) - log_sum, (log_shares.exp() * (entropies - log_shares)).sum(1)], dim=1)
 
     def _summarize(self, hidden: Tensor, rows: Tensor, ids: Tensor, divisor: float, with_entropy: bool) -> Tensor:
-        """For each target, over this rank's words: the log of the sum, the expected logit, and the target's logit."""
+        """For each target, over this rank's words: the log of the sum, the entropy, and the target's logit."""
         logits = F.linear(hidden, self.weight).float() / divisor
         log_sum = logits.logsumexp(1)
-        mean = (logits.softmax(1) * logits).sum(1) if with_entropy else torch.zeros_like(log_sum)
+        entropy = torch.zeros_like(log_sum)
+        if with_entropy:
+            logprobs = logits - log_sum[:, None]
+            entropy = -(logprobs.exp() * logprobs).sum(1)
         own_ids, is_own = self._localize(ids)
         picked = logits.flatten().index_select(0, rows * len(self.weight) + own_ids) * is_own
-        return torch.stack([log_sum.index_select(0, rows), mean.index_select(0, rows), picked], dim=1)
+        return torch.stack([log_sum.index_select(0, rows), entropy.index_select(0, rows), picked], dim=1)
 
     def _localize(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         own_ids = (ids - self.first).clamp(0, len(self.weight) - 1)
