@@ -90,6 +90,12 @@ def find_config(base: str, layers: int | None = None) -> tuple[dict[str, Any], S
     return _first_layers(stored, layers or stored["num_hidden_layers"]), scheme
 
 
+def is_at_hand(source: Source, layers: int | None) -> bool:
+    """Whether more of its layers can be had with no download."""
+    files = _weight_files(source.folder, layers)
+    return _local_folder(source.name) is not None or all((source.folder / file).exists() for file in files)
+
+
 def _local_folder(base: str) -> Path | None:
     """None for a hub id."""
     if base == TESTBED:

@@ -76,6 +76,15 @@ def plan(recipe: str, overrides: Sequence[str]) -> Plan:
     return make_plan(_with_first_adapter(load_recipe(recipe, overrides)))
 
 
+def check(recipe: str, overrides: Sequence[str]) -> Iterator[str]:
+    from rl.check import run_checks
+
+    settings = _with_first_adapter(load_recipe(recipe, overrides))
+    if settings.plays:
+        _refuse_sglang(settings)
+    return run_checks(settings)
+
+
 def load(
     base: str | os.PathLike[str],
     quant: Quant = "auto",

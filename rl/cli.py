@@ -79,6 +79,14 @@ def score(
 
 
 @app.command()
+def check(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Try on the base's first layers what could fail after the long load."""
+    with _exit_status():
+        for line in api.check(recipe, overrides or ()):
+            print(f"ok  {line}", flush=True)
+
+
+@app.command()
 def quantize(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A folder or a hub id, in bf16, fp16, fp32 or FP8.")],
     destination: Destination,

@@ -10,7 +10,6 @@ from policy.messages import AdapterVersion
 from rollout.engine import Engine
 
 # All are mean absolute differences of log-probabilities.
-_MAX_BASE_GAP = {"exact": 0.02, "bf16": 0.3}
 _NOISE_MARGIN, _EFFECT_MARGIN, _FLOOR = 4.0, 0.02, 1e-5
 
 
@@ -27,6 +26,11 @@ class SyncReport:
         return self.effect > self.tolerance
 
 
+def max_gap(is_bf16: bool) -> float:
+    """Between an honest engine and the trainer."""
+    return 0.3 if is_bf16 else 0.02
+
+
 def load_and_prove(engine: Engine, version: AdapterVersion, shards: Iterable[bytes], is_bf16: bool) -> SyncReport:
     checksum = engine.load_adapter(version.name, shards)
     if checksum != version.checksum:
@@ -37,7 +41,7 @@ def load_and_prove(engine: Engine, version: AdapterVersion, shards: Iterable[byt
     probe = version.probe
     base, adapted = (np.array(engine.score(probe.ids, adapter)) for adapter in (None, version.name))
     noise = float(np.abs(base - probe.base).mean())
-    if not noise <= _MAX_BASE_GAP["bf16" if is_bf16 else "exact"]:
+    if not noise <= max_gap(is_bf16):
         raise CheckFailed(
             f"with no adapter, the engine's log-probabilities are {noise:.3g} from the trainer's: "
             "check that model.base is the same on every node"

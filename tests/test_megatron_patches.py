@@ -58,12 +58,24 @@ def train_on_ranks_without(peers, owner, name, layout):
         ("DISTRIBUTED", "all_gather", dict(ranks=2, etp=2)),
         (None, "maybe_move_tensor_to_cpu", dict(ranks=2, ep=2)),
         (None, "_get_cuda_rng_state", dict(ranks=1)),
-        (None, "_set_cuda_rng_state", dict(ranks=1)),
     ],
 )
 def test_each_replacement_for_parallelism_and_recompute_is_needed(owner, name, layout):
     with pytest.raises(AssertionError, match="ended with status 3"):
         on_ranks(layout["ranks"], train_on_ranks_without, owner, name, layout)
+
+
+def calls_queued_by_a_step(peers, is_patched):
+    if not is_patched:
+        del megatron_patches.FUNCTIONS[megatron_patches.random, "_set_cuda_rng_state"]
+    trainer, before = make_trainer(model_settings(), recompute=True), len(torch.cuda._queued_calls)
+    trainer.sft_step([whole((1, 2, 3))], lr=1e-3)
+    return len(torch.cuda._queued_calls) - before
+
+
+@pytest.mark.slow
+def test_recompute_would_leak_without_its_replacement():
+    assert on_ranks(1, calls_queued_by_a_step, True) == [0] != on_ranks(1, calls_queued_by_a_step, False)
 
 
 def test_cuda_type_names_are_needed(monkeypatch):

@@ -79,7 +79,7 @@ class Divisible:
 
     def stages(self, pp: int) -> list[range]:
         """The layers of each pipeline stage, as even as the shared indexers allow."""
-        layers, starts, free = self.config.num_hidden_layers, [0], self._stage_starts()[1:]
+        layers, starts, free = self.config.num_hidden_layers, [0], self.stage_starts()[1:]
         for left in range(pp - 1, 0, -1):
             ideal = starts[-1] + (layers - starts[-1]) / (left + 1)
             starts.append(min(free[: len(free) - left + 1], key=lambda start: abs(start - ideal)))
@@ -131,7 +131,7 @@ class Divisible:
         for axes, size in (("tp x pp", layout.tp * layout.pp), ("ep x etp x pp", layout.ep * layout.etp * layout.pp)):
             if layout.ranks % size:
                 return f"trainer.ranks is {layout.ranks}, not a multiple of {axes} = {size}"
-        if layout.pp > len(starts := self._stage_starts()):
+        if layout.pp > len(starts := self.stage_starts()):
             return f"trainer.pp is {layout.pp}, and only {len(starts)} layers can start a stage"
         for key in ("num_attention_heads", "num_key_value_heads"):
             if (heads := getattr(self.config, key)) % layout.tp:
@@ -163,7 +163,7 @@ class Divisible:
             )
         return None
 
-    def _stage_starts(self) -> list[int]:
+    def stage_starts(self) -> list[int]:
         """A layer that borrows its sparse attention's index must be on the stage that computes it."""
         kinds = getattr(self.config, "indexer_types", None) or ["full"] * self.config.num_hidden_layers
         return [layer for layer, kind in enumerate(kinds) if kind == "full" or layer == 0]

@@ -55,7 +55,7 @@ def _to_host(value: Any, as_numpy: bool = False, record_stream: bool = False) ->
 
 FUNCTIONS: dict[tuple[Any, str], Callable[..., Any]] = {
     (token_dispatcher, "maybe_move_tensor_to_cpu"): _to_host,  # It honours as_numpy only for a CUDA tensor.
-    # Recompute saves and restores the GPU's random state.
+    # Recompute saves and restores the GPU's random state. With no GPU, each restore would be queued for ever.
     (random, "_get_cuda_rng_state"): lambda *args, **kwargs: None,
     (random, "_set_cuda_rng_state"): lambda *args, **kwargs: None,
 }
