@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import fmean
 from typing import cast
 
 from policy.cuts import shape_of, whole
@@ -84,9 +83,7 @@ def _try_actors(recipe: Recipe) -> Iterator[str]:
             (shown,) = rollouts.demonstrate(seeds)
             yield f"teacher: {len(shown.turns)} turns, reward {shown.reward:.3g}"
         (episode,) = rollouts.play(seeds)
-        samples = episode.samples()
-        found = trainer.logprobs(samples, recipe.rollout.temperature).tolist()
-        gap = fmean(abs(a - b) for a, b in zip(found, (p for s in samples for p in s.engine_logprobs), strict=True))
+        gap = trainer.gap_to_engine(episode.samples(), recipe.rollout.temperature)
         if not gap <= max_gap(trainer.computes_in_bf16()) / min(recipe.rollout.temperature, 1):
             raise CheckFailed(f"on a played episode, the engine's log-probabilities are {gap:.2g} from the trainer's")
-        yield f"episode: {len(episode.turns)} turns, reward {episode.reward:.3g}; trainer and engine are {gap:.1g} apart"
+        yield f"episode: {len(episode.turns)} turns, reward {episode.reward:.3g}, {gap:.1g} between trainer and engine"

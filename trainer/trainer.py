@@ -143,6 +143,11 @@ class Trainer:
         flat = self.logprobs([_whole(ids) for ids in sequences if len(ids) > 1])
         return [part.tolist() for part in flat.split([len(ids) - 1 for ids in sequences])]
 
+    def gap_to_engine(self, samples: Sequence[Sample], temperature: float) -> float:
+        """The mean absolute difference from the log-probabilities at which the targets were sampled."""
+        sampled = torch.tensor([logprob for sample in samples for logprob in sample.engine_logprobs])
+        return float((self.logprobs(samples, temperature) - sampled).abs().mean())
+
     def sft_step(self, samples: Sequence[Sample], lr: float) -> StepReport:
         loss, _ = self.accumulate_gradient(samples)
         return StepReport(lr, loss, self.optimizer.step(lr), *self._adapter_norms())
