@@ -51,7 +51,10 @@ def launch(recipe: Recipe, folder: RunFolder, sft_rows: Sequence[Sample]) -> Non
 
         if recipe.sft and rollouts and recipe.records_teacher and steps_left(recipe, folder, "sft"):
             seeds = [group_seeds(1, recipe.seed, "teacher", n)[0] for n in range(recipe.sft.teacher_episodes)]
-            sft_rows = [sample for episode in rollouts.demonstrate(seeds) for sample in episode.samples()]
+            episodes = rollouts.demonstrate(seeds)
+            sft_rows = [sample for episode in episodes for sample in episode.samples()]
+            if cut := sum(episode.is_over_budget for episode in episodes):
+                log.warning(f"{cut} of the teacher's episodes were ended early, at trainer.token_budget")
             log.info(f"recorded {len(sft_rows)} rows in {len(seeds)} episodes of the teacher")
 
         folder.write_recipe()

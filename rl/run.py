@@ -58,6 +58,8 @@ class Run:
         row["perf/step_time"] = time.perf_counter() - self._step_start
         if row.get("rollout/kept_groups") == 0:
             log.warning(f"step {step} trained on nothing: in every group, all episodes had the same reward")
+        if share := row.get("rollout/over_budget_ratio"):
+            log.warning(f"step {step}: {share:.0%} of episodes were ended early, at trainer.token_budget")
         self._is_stage_over = self._reaches_target(row) or step == steps
         if self._is_stage_over and self._rollouts and self._recipe.evaluates:
             self._rollouts.publish(self._trainer, f"{stage}-{step}")

@@ -30,6 +30,8 @@ class Episode:
     turns: tuple[Turn, ...]
     info: dict[str, float]
     """The numbers and flags in the last step's `info`."""
+    is_over_budget: bool = False
+    """Whether it was ended because another turn would not fit one pass of the trainer."""
 
     @property
     def reward(self) -> float:

@@ -42,6 +42,7 @@ class Collection:
             "rollout/log_probs": fmean(logprob for reply in replies for logprob in reply.logprobs),
             "rollout/response_len/mean": sum(len(reply.ids) for reply in replies) / len(episodes),
             "rollout/truncated_ratio": fmean(reply.truncated for reply in replies),
+            "rollout/over_budget_ratio": fmean(episode.is_over_budget for episode in episodes),
             "rollout/constant_groups": fmean(group.is_constant for group in self.drawn),
             "rollout/kept_groups": len(self.kept),
             **{f"env/{name}": value for name, value in mean_info(episodes).items()},

@@ -24,7 +24,7 @@ class Game:
         self.env, self.seeds = env, seeds
         self._dialogue, self._history = dialogue, history
         self.turns: list[Turn] = []
-        self.is_over = False
+        self.is_over = self._is_over_budget = False
         self._observation, self._info = _checked(env.reset(seed=seeds.env), "reset", "observation", "info")
 
     def next_prompt(self, longest: float) -> Ids | None:
@@ -32,7 +32,7 @@ class Game:
         if self.is_over:
             return None
         prompt = self._prompt()
-        self.is_over = len(prompt) > longest
+        self.is_over = self._is_over_budget = len(prompt) > longest
         if self.is_over and not self.turns:
             raise InputError(
                 f"the first prompt has {len(prompt)} tokens, and with rollout.max_tokens it passes "
@@ -67,7 +67,7 @@ class Game:
 
     def episode(self) -> Episode:
         info = {name: _plain(value) for name, value in self._info.items() if _is_number(value)}
-        return Episode(self.seeds, tuple(self.turns), info)
+        return Episode(self.seeds, tuple(self.turns), info, self._is_over_budget)
 
 
 Player = Callable[[Sequence[Game], Sequence[Ids]], Sequence[Reply]]

@@ -57,7 +57,7 @@ def test_an_episode_ends_before_it_could_pass_the_token_budget(trainer):
     assert play(third) == whole
     cut = play(third - 1)
     assert [turn.reply.ids for turn in cut.turns] == [turn.reply.ids for turn in whole.turns[:2]]
-    assert cut.info["turns"] == 2
+    assert cut.info["turns"] == 2 and cut.is_over_budget and not whole.is_over_budget
     with pytest.raises(InputError, match=r"passes trainer\.token_budget by 1"):
         play(first - 1)
 

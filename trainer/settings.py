@@ -19,7 +19,7 @@ class TrainerSettings(Section):
     etp: int = Field(default=1, ge=1, le=64)
     """Tensor parallelism within each routed expert."""
     token_budget: int = Field(default=8192, ge=1)
-    """The tokens in one forward pass. It changes memory and speed, not the gradient."""
+    """The tokens in one forward pass. No sample may be longer; otherwise it does not change the gradient."""
     recompute: bool = True
     """Keep only each layer's input, and compute the layer again in the backward pass."""
 
