@@ -47,7 +47,9 @@ class Adapter:
             twin = self.twins.get(name)
             self._factors[name] = self._factors[twin] if twin else nn.Parameter(torch.zeros(shape_of(cut), dtype=dtype))
         self.loras = {
-            module: Lora(*(self._factors[factor_name(module, letter)] for letter in "AB"), self._scale(module))
+            module: Lora(
+                self._factors[factor_name(module, "A")], self._factors[factor_name(module, "B")], self._scale(module)
+            )
             for module in dict.fromkeys(name.rsplit(".", 2)[0] for name in self.cuts)
         }
 

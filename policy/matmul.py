@@ -1,12 +1,14 @@
 """Choosing how the 4-bit experts are multiplied. No choice is used before it has agreed with the portable path."""
 
 import importlib
+from collections.abc import Mapping
 from types import ModuleType
 
 import torch
 from torch import Tensor, nn
 
 from policy.base import Base
+from policy.cuts import Cut, shape_of
 from policy.errors import InputError
 from policy.kernels.check import check_lora, check_product
 from policy.kernels.cpu import Span
@@ -21,14 +23,17 @@ _BLACKWELL = 10
 _passed: set[tuple[str, str, tuple[int, ...], torch.dtype, torch.device]] = set()
 
 
-def checked_matmul(name: str, base: Base, dtype: torch.dtype, device: torch.device | str) -> Matmul:
+def checked_matmul(
+    name: str, base: Base, dtype: torch.dtype, device: torch.device | str, share: Mapping[str, Cut] | None = None
+) -> Matmul:
     """What `model.matmul` means here, for activations of `dtype`. It reads no weights: call it before the load."""
     device = torch.device(device)
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    stacks = {stack: shape[1:] for stack, shape in base.shapes.items() if len(shape) == 3}
+    shapes = {name: shape_of(cut) for name, cut in share.items()} if share else base.shapes
+    stacks = {stack: shape[1:] for stack, shape in shapes.items() if len(shape) == 3}
     packed = sorted({matrix for stack, matrix in stacks.items() if base.is_packed(stack)})
-    form = base.source.scheme.four_bit_format if packed else None
+    form = base.source.scheme.four_bit_format if any(map(base.is_packed, base.shapes)) else None
     matmul = _choose(name, form, dtype, device)
     if form and matmul is not PORTABLE:
         for matrix in packed:

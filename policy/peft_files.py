@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from policy.errors import InputError
-from policy.files import open_tensors, read_json, tensor_file
+from policy.files import LazyTensors, open_tensors, read_json, tensor_file
 from policy.names import PROJECTIONS, factor_name, fused_name, target_of
 from policy.settings import AdapterSpec, LoraSettings
 
@@ -68,7 +68,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return {"rank": config.get("r"), "alpha": config.get("lora_alpha"), "targets": targets, "experts": experts}
 
 
-def read_adapter(folder: Path) -> dict[str, Tensor]:
+def read_adapter(folder: Path) -> Mapping[str, Tensor]:
     import torch
 
     config, stored = _read_config(folder), tensor_file(folder / WEIGHTS, mapped=True)
@@ -90,7 +90,7 @@ def read_adapter(folder: Path) -> dict[str, Tensor]:
         else:
             tensors[factors[0]] = tensor
     count = 1 + max((max(keys) for keys in per_expert.values()), default=0)
-    for factor, keys in per_expert.items():
+    for keys in per_expert.values():
         first = keys[min(keys)]
         for expert in range(count):
             if expert not in keys or stored[keys[expert]].shape != stored[first].shape:
@@ -98,8 +98,13 @@ def read_adapter(folder: Path) -> dict[str, Tensor]:
                 raise InputError(
                     f"{folder}: {key} is missing, or shaped unlike {first}: use a whole adapter of one rank"
                 )
-        tensors[factor] = torch.stack([stored[keys[expert]] for expert in range(count)])
-    return tensors
+
+    def read(factor: str) -> Tensor:
+        return (
+            tensors[factor] if factor in tensors else torch.stack([stored[per_expert[factor][e]] for e in range(count)])
+        )
+
+    return LazyTensors([*tensors, *per_expert], read)
 
 
 def complete_spec(

@@ -79,10 +79,7 @@ def plan(recipe: str, overrides: Sequence[str]) -> Plan:
 def check(recipe: str, overrides: Sequence[str]) -> Iterator[str]:
     from rl.check import run_checks
 
-    settings = _with_first_adapter(load_recipe(recipe, overrides))
-    if settings.plays:
-        _refuse_sglang(settings)
-    return run_checks(settings)
+    return run_checks(_with_first_adapter(load_recipe(recipe, overrides)))
 
 
 def load(

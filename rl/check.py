@@ -1,5 +1,6 @@
 """`nibble check`: trying on a base's first layers what could otherwise fail after the long load."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -20,6 +21,8 @@ from rl.sft_data import read_sft_data
 from rollout.groups import group_seeds
 from rollout.sync_check import max_gap
 from trainer.layout import Divisible
+
+log = logging.getLogger("nibble")
 
 
 def run_checks(recipe: Recipe) -> Iterator[str]:
@@ -55,7 +58,10 @@ def run_checks(recipe: Recipe) -> Iterator[str]:
         rows = read_sft_data(Path(recipe.sft.data), source.folder, recipe.trainer.token_budget)
         yield f"SFT data: {len(rows):,} rows, of up to {max(len(row.ids) for row in rows):,} tokens"
     prepare_base(first)
-    yield from _try_actors(recipe.model_copy(update={"model": first}))
+    if recipe.plays and recipe.rollout.engine == "sglang":
+        log.warning("`train` refuses rollout.engine=sglang, which is not built. The embedded engine stands in here")
+    rollout = recipe.rollout.model_copy(update={"engine": "embedded", "gpus": 1, "replicas": 1})
+    yield from _try_actors(recipe.model_copy(update={"model": first, "rollout": rollout}))
 
 
 def _enough_layers(model: Divisible, recipe: Recipe) -> int:

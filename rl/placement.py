@@ -54,7 +54,8 @@ def _gpu_shares(gpus: int, ranks: int, replicas: int) -> tuple[float, float]:
     if gpus >= ranks + replicas:
         return 1.0, 1.0
     log.warning(f"there are {gpus} GPUs for {ranks} trainer ranks and {replicas} engines, so they share them")
-    return _SHARED_TRAINER_GPU, math.floor(1000 * (1 - _SHARED_TRAINER_GPU) / math.ceil(replicas / gpus)) / 1000
+    left = 1 - _SHARED_TRAINER_GPU if ranks else 1
+    return _SHARED_TRAINER_GPU, math.floor(1000 * left / math.ceil(replicas / gpus)) / 1000
 
 
 @contextmanager

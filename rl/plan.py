@@ -82,7 +82,9 @@ class _Planner:
             return sum(totals) * layout.ranks // layout.pp + engines + in_object_store
         gpus = self._machine.gpus
         if gpus and layout.ranks <= gpus < layout.ranks + self._replicas:  # Placement then shares them.
-            return max(totals) + engine * math.ceil(self._replicas / gpus)
+            beside_a_rank = math.ceil(self._replicas / gpus)
+            on_their_own = min(2 * beside_a_rank, self._replicas) if gpus > layout.ranks else 0  # Ray packs fractions.
+            return max(max(totals) + engine * beside_a_rank, engine * on_their_own)
         return max(*totals, engine)
 
     def _layouts_that_fit(self) -> Iterator[Layout]:

@@ -22,6 +22,8 @@ class Turn:
     reply: Reply
     action: str
     reward: float
+    continues: bool = False
+    """Whether the prompt began with the whole turn before. `prompt` is then only the rest, to save memory."""
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,10 @@ class Episode:
         """A sample for each turn, except that a turn whose prompt extends the turn before joins its sample."""
         samples: list[Sample] = []
         for turn in self.turns:
-            ids, logprobs = turn.prompt + turn.reply.ids, turn.reply.logprobs
-            targets = tuple(range(len(turn.prompt), len(ids)))
-            if samples and turn.prompt[: len(samples[-1].ids)] == samples[-1].ids:
-                earlier = samples.pop()
-                targets, logprobs = earlier.targets + targets, earlier.engine_logprobs + logprobs
-            samples.append(Sample(ids, targets, logprobs, advantage))
+            before = samples.pop() if turn.continues else Sample((), ())
+            ids = before.ids + turn.prompt + turn.reply.ids
+            targets = before.targets + tuple(range(len(ids) - len(turn.reply.ids), len(ids)))
+            samples.append(Sample(ids, targets, before.engine_logprobs + turn.reply.logprobs, advantage))
         return samples
 
 

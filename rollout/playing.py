@@ -24,6 +24,7 @@ class Game:
         self.env, self.seeds = env, seeds
         self._dialogue, self._history = dialogue, history
         self.turns: list[Turn] = []
+        self._last_prompt: Ids = ()
         self.is_over = self._is_over_budget = False
         self._observation, self._info = _checked(env.reset(seed=seeds.env), "reset", "observation", "info")
 
@@ -44,7 +45,7 @@ class Game:
         if not isinstance(self._observation, str):
             raise InputError(f"the environment gave a {type(self._observation).__name__}: observations must be text")
         if self._history == "all" and self.turns:
-            return self._continued(self.turns[-1].prompt, self.turns[-1], self._observation)
+            return self._continued(self._last_prompt, self.turns[-1], self._observation)
         shown = self.turns[-self._history :] if isinstance(self._history, int) and self._history else []
         observations = [*(turn.observation for turn in shown), self._observation]
         prompt = self._dialogue.opening([user(observations[0])])
@@ -62,7 +63,11 @@ class Game:
         observation, reward, terminated, truncated, self._info = step
         if not isinstance(reward, numbers.Real | np.bool_) or not math.isfinite(reward):
             raise InputError(f"the environment's reward for {action!r} is {reward!r}: return a finite number")
-        self.turns.append(Turn(self._observation, prompt, reply, action, float(reward)))
+        before = self._last_prompt + self.turns[-1].reply.ids if self.turns else ()
+        continues = bool(before) and prompt[: len(before)] == before
+        added = prompt[len(before) :] if continues else prompt
+        self.turns.append(Turn(self._observation, added, reply, action, float(reward), continues))
+        self._last_prompt = prompt
         self._observation, self.is_over = observation, bool(terminated or truncated)
 
     def episode(self) -> Episode:

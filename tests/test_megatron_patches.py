@@ -78,6 +78,18 @@ def test_recompute_would_leak_without_its_replacement():
     assert on_ranks(1, calls_queued_by_a_step, True) == [0] != on_ranks(1, calls_queued_by_a_step, False)
 
 
+def test_transformer_engines_product_would_get_the_fp32_router_and_a_bf16_input(monkeypatch):
+    def strict_product(weight, rows, *args, **kwargs):
+        return [rows @ weight.T]
+
+    monkeypatch.setattr(megatron_patches.moe_utils, "te_general_gemm", strict_product)
+    trainer = make_trainer(model_settings(dtype="bf16"))
+    trainer.score([(1, 2)])
+    megatron_patches.moe_utils.te_general_gemm = strict_product
+    with pytest.raises(RuntimeError, match="dtype"):
+        trainer.score([(1, 2)])
+
+
 def test_cuda_type_names_are_needed(monkeypatch):
     monkeypatch.setattr(megatron_patches, "cuda_type_names", contextlib.nullcontext)
     with pytest.raises(TypeError, match=r"must be one of torch\.cuda"):

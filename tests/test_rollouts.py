@@ -23,6 +23,13 @@ def trainer():
     return trainer
 
 
+def prompt_of(episode, turn):
+    """A turn that continues the one before holds only what it added."""
+    index = next(index for index, other in enumerate(episode.turns) if other is turn)
+    before = episode.turns[index - 1]
+    return (prompt_of(episode, before) + before.reply.ids if turn.continues else ()) + turn.prompt
+
+
 def make_worker(trainer, env=None, token_budget=None, **keys):
     env = env or EnvSettings(id=env_id("Echo"))
     worker = RolloutWorker(model_settings(), env, RolloutSettings(**keys), token_budget)
@@ -40,7 +47,7 @@ def test_the_trainer_gets_the_ids_that_the_engine_saw_and_sampled(trainer, histo
         for number, turn in enumerate(episode.turns):
             past = episode.turns[number - shown[number] : number]
             expected = [token for old in past for token in (*tokenizer.encode(old.observation), *old.reply.ids)]
-            assert list(turn.prompt) == expected + tokenizer.encode(turn.observation)
+            assert list(prompt_of(episode, turn)) == expected + tokenizer.encode(turn.observation)
         made = episode.samples()
         assert len(made) == samples
         assert [s.ids[at] for s in made for at in s.targets] == [token for t in episode.turns for token in t.reply.ids]
@@ -53,8 +60,9 @@ def test_an_episode_ends_before_it_could_pass_the_token_budget(trainer):
         return make_worker(trainer, None, token_budget, history="all", max_tokens=4).play([EpisodeSeeds(0, 0)], "v1")[0]
 
     whole = play(None)
-    first, _, third = (len(turn.prompt) + 4 for turn in whole.turns)
+    first, _, third = (len(prompt_of(whole, turn)) + 4 for turn in whole.turns)
     assert play(third) == whole
+    assert sum(len(turn.prompt + turn.reply.ids) for turn in whole.turns) == len(whole.samples()[0].ids)
     cut = play(third - 1)
     assert [turn.reply.ids for turn in cut.turns] == [turn.reply.ids for turn in whole.turns[:2]]
     assert cut.info["turns"] == 2 and cut.is_over_budget and not whole.is_over_budget
@@ -98,6 +106,7 @@ def test_constant_groups_are_replaced_and_still_counted_in_the_metrics():
         "rollout/log_probs": -1.5,
         "rollout/response_len/mean": 2.0,
         "rollout/truncated_ratio": 0.0,
+        "rollout/over_budget_ratio": 0,
         "rollout/constant_groups": 0.5,
         "rollout/kept_groups": 2,
         "env/x": 6.0,

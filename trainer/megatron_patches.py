@@ -1,4 +1,4 @@
-"""Every patch of megatron-core. It assumes CUDA and NCCL, and these make it run on a CPU, over gloo.
+"""Every patch of megatron-core. It assumes CUDA and NCCL, and all but one of these make it run on a CPU, over gloo.
 
 Megatron's modules are given a stand-in for `torch`, so the rest of the process sees the real one.
 """
@@ -10,8 +10,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from megatron.core import optimizer
 from megatron.core.tensor_parallel import random
-from megatron.core.transformer.moe import token_dispatcher
+from megatron.core.transformer.moe import moe_utils, token_dispatcher
+
+from policy.errors import InputError
 
 
 class _Overlay:
@@ -78,9 +81,19 @@ TORCH = _Overlay(
 )
 
 
+def patch_router() -> None:
+    """Megatron casts the input to the fp32 router only in its own product, not in Transformer Engine's."""
+    moe_utils.te_general_gemm = None
+
+
 @functools.cache
 def patch_for_cpu() -> None:
     """Call once every Megatron module that will be used has been imported."""
+    if not optimizer.USING_PYTORCH_OPTIMIZER:
+        raise InputError(
+            "Megatron found the Adam of Transformer Engine or Apex, which needs a GPU: "
+            "train on one, or in an environment without them"
+        )
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = TORCH
@@ -93,9 +106,11 @@ def patch_for_cpu() -> None:
 @contextmanager
 def cuda_type_names() -> Iterator[None]:
     """The mixed-precision optimizer recognises bf16 by comparing `type()` with "torch.cuda.BFloat16Tensor"."""
-    torch.nn.Parameter.type = lambda self: (
-        torch.Tensor.type(self).replace("torch.cuda.", "torch.").replace("torch.", "torch.cuda.")
-    )  # type: ignore
+
+    def as_on_a_gpu(self: torch.Tensor) -> str:
+        return "torch.cuda." + torch.Tensor.type(self).rpartition(".")[2]
+
+    torch.nn.Parameter.type = as_on_a_gpu  # type: ignore
     try:
         yield
     finally:

@@ -10,7 +10,7 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 
 from policy.errors import CheckFailed
 from trainer.layout import Layout, Peers, Place
-from trainer.megatron_patches import patch_for_cpu
+from trainer.megatron_patches import patch_for_cpu, patch_router
 
 _TIMEOUT_MINUTES = 120  # One rank may wait for another to load its share of the base.
 
@@ -28,6 +28,7 @@ def join(layout: Layout, peers: Peers | None, device: torch.device) -> None:
             timeout=timedelta(minutes=_TIMEOUT_MINUTES),
             device_id=device if device.type == "cuda" else None,
         )
+    patch_router()
     if device.type == "cpu":
         patch_for_cpu()
     if not groups.model_parallel_is_initialized() or _current_layout() != layout:

@@ -47,10 +47,10 @@ class Trainer:
         precision = precision_of(model.dtype, self._device.type)
         divisible = Divisible(base.config, base.shapes, base.source.scheme.four_bit_format or "none")
         divisible.check(settings.layout)
-        matmul = checked_matmul(model.matmul, base, precision.activations, self._device)
         join(settings.layout, peers, self._device)
 
         self.model = LanguageModel(divisible, settings, precision.activations)
+        matmul = checked_matmul(model.matmul, base, precision.activations, self._device, self.model.share)
         # A bad warm start shows here, before the long load.
         self.adapter = Adapter.of(base, model, precision.adapter, self._device, self.model.share)
         mark_factors(self.adapter)
