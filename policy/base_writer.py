@@ -1,5 +1,6 @@
 """Writing a checkpoint folder from a base, a layer at a time."""
 
+import ctypes
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,6 +13,8 @@ from policy.names import layer_of
 from policy.progress import with_progress
 from policy.quantization_config import MODELOPT_FILE, Scheme, modelopt_file
 from policy.source import INDEX
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)  # Only glibc has it.
 
 Convert = Callable[[str], Iterable[tuple[str, Tensor]]]
 """From a logical name to the tensors that store it."""
@@ -28,7 +31,7 @@ def write_base(base: Base, draft: Path, convert: Convert, scheme: Scheme, activi
     shard_of: dict[str, str] = {}
     for shard, names in with_progress(list(zip(shards, groups.values(), strict=True)), activity):
         if not shard.exists():
-            write_tensors(shard, {key: tensor.cpu().contiguous() for name in names for key, tensor in convert(name)})
+            write_tensors(shard, {key: _to_keep(tensor) for name in names for key, tensor in convert(name)})
         with open_tensors(shard, "numpy") as file:
             shard_of |= dict.fromkeys(file.keys(), shard.name)
     for leftover in draft.glob(".tmp*"):  # safetensors' own, if it was killed.
@@ -46,3 +49,10 @@ def write_base(base: Base, draft: Path, convert: Convert, scheme: Scheme, activi
         write_json(draft / MODELOPT_FILE, modelopt_file(scheme.described))
     for path in source.companions():
         shutil.copyfile(path, draft / path.name)
+
+
+def _to_keep(tensor: Tensor) -> Tensor:
+    """Between the tensors that are kept, freed temporaries would stay resident: up to a layer's worth of them."""
+    if tensor.nbytes >= 1 << 18:
+        _malloc_trim(0)
+    return tensor.cpu().contiguous()
