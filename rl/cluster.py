@@ -83,7 +83,7 @@ def _private_cluster() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="nibble-ray-") as home:
         try:
             ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read this variable when it was imported.
-            with _environment(private_environment(Path(home))), _signals_kept():
+            with _environment(private_environment(Path(home))), _interruption_put_off():
                 try:
                     ray.init(
                         address="local",
@@ -97,7 +97,7 @@ def _private_cluster() -> Iterator[None]:
                     ours = _with_descendants(set(psutil.Process().children()) - others)
             yield
         finally:
-            with _signals_kept(ignore=True):  # A second Ctrl-C must not cut the clean-up short.
+            with _signals_kept(signal.SIG_IGN):  # A second Ctrl-C must not cut the clean-up short.
                 ours = _with_descendants(ours)
                 try:
                     ray.shutdown()
@@ -136,12 +136,27 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _signals_kept(ignore: bool = False) -> Iterator[None]:
+def _interruption_put_off() -> Iterator[None]:
+    """Interrupted halfway, `ray.init` can swallow the exception, and then wait for ever."""
+    received: list[int] = []
+    # A child inherits the mask, so Ctrl-C cannot end one before it has set its own.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    with _signals_kept(lambda number, frame: received.append(number)):
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if received:
+        signal.raise_signal(received[0])
+
+
+@contextmanager
+def _signals_kept(meanwhile: Any = None) -> Iterator[None]:
     """Put back the handlers of SIGINT and SIGTERM afterwards: `ray.init` replaces one."""
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
-    for number in before if ignore else ():
-        signal.signal(number, signal.SIG_IGN)
+    for number in before if meanwhile else ():
+        signal.signal(number, meanwhile)
     try:
         yield
     finally:

@@ -47,7 +47,7 @@ def test_a_run_listens_only_on_loopback_and_connects_to_nothing_outside(tmp_path
     [
         (f"env.id={env_id('Broken')}", 1, "the environment broke"),
         ("env.args.level=9-9", 2, "level is '9-9'"),
-        ("model.layers=1", 2, "matches no module"),
+        ("model={base: tiny-glm, layers: 1, lora: {targets: [experts]}}", 2, "matches no module"),
     ],
     ids=["in a step", "in a rollout actor's start", "in the trainer's start"],
 )
