@@ -1,4 +1,4 @@
-.PHONY: demo test test-slow accept bench lint setup strace
+.PHONY: demo test test-slow test-gpu accept bench bench-granite bench-gpu lint setup strace
 
 BIN := .venv/bin
 UV := $(or $(shell uv --version >/dev/null 2>&1 && command -v uv),.tools/bin/uv)
@@ -14,11 +14,23 @@ test: setup
 test-slow: setup strace
 	$(BIN)/pytest -m slow
 
+test-gpu: setup
+	NIBBLE_TEST_GPU=1 $(BIN)/pytest -m gpu
+
 accept: setup
 	$(BIN)/pytest -m accept -s
 
 bench: setup
 	$(BIN)/python benchmarks/experts.py
+	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/attention.py
+	$(BIN)/python benchmarks/plan.py
+
+bench-granite: setup
+	$(BIN)/python benchmarks/granite.py
+
+bench-gpu: setup
+	$(BIN)/python benchmarks/gpu_experts.py
 
 lint: setup
 	$(BIN)/ruff check .
