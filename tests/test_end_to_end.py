@@ -106,6 +106,7 @@ def test_the_policys_episodes_replay_in_the_unmodified_game(run_dir):
         assert replay_stored_episode(episode)["x_pos_max"] >= episode["info"]["distance"] > 40
 
 
+@pytest.mark.slow
 def test_eval_plays_the_newest_adapter(run_dir, tmp_path):
     video = tmp_path / "best.gif"
     command = Command(

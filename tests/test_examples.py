@@ -14,7 +14,7 @@ from policy.source import find_source
 IMAGE_PROJECTOR = str(Path(__file__).parents[1] / "examples" / "image_projector.py")
 
 
-@pytest.mark.parametrize("names_a_folder", [False, True])
+@pytest.mark.parametrize("names_a_folder", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_image_projector_learns_to_caption(names_a_folder, monkeypatch, capsys):
     arguments = [str(find_source("tiny-glm").folder)] if names_a_folder else []
     monkeypatch.setattr(sys, "argv", [IMAGE_PROJECTOR, *arguments])

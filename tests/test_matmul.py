@@ -171,6 +171,7 @@ def test_a_ranks_slice_is_checked_though_the_whole_matrix_has_passed():
         half(torch.ones(1, 64), [1, 0])
 
 
+@pytest.mark.slow
 def test_a_cpu_needs_no_triton():
     script = """
 import sys

@@ -111,6 +111,7 @@ def _hash(content):
     return hashlib.sha1(content).hexdigest()
 
 
+@pytest.mark.slow
 def test_only_the_shards_of_the_first_layers_are_downloaded(tmp_path):
     served = tmp_path / "served"
     make_stock("glm_moe_dsa", num_hidden_layers=5).save_pretrained(served, max_shard_size="200KB")
