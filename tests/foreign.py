@@ -49,7 +49,9 @@ def fp8(weight, block=FP8_BLOCK):
 
 
 def through_nf4(weight):
-    return bnb.dequantize_4bit(*bnb.quantize_4bit(weight, blocksize=64, quant_type="nf4"))
+    """A block to a row, since bitsandbytes' AVX-512 decoder gives blocks that cross rows the wrong scales."""
+    blocks = weight.reshape(-1, 64)
+    return bnb.dequantize_4bit(*bnb.quantize_4bit(blocks, blocksize=64, quant_type="nf4")).view(weight.shape)
 
 
 CONFIGS = {
