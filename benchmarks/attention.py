@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,8 @@ import torch
 from torch import Tensor
 
 from policy.sparse_attention import PackLayout, attend, select_keys
+
+from resident import resident_bytes
 
 SHORT, LONG = 4096, 40_960
 MAX_SHARE, MAX_GROWTH = 0.1, 12
@@ -75,18 +76,13 @@ def step(core: Core, shape: Shape, tokens: int) -> list[Tensor]:
     return [output.detach(), *torch.autograd.grad(output, (queries, keys), output.detach())]
 
 
-def resident(field: str) -> int:
-    """In bytes. `getrusage` would not do, as a new process inherits its parent's peak."""
-    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
-
-
 def run(make: Callable[[], Core], shape: Shape, tokens: int) -> tuple[int, float, list[Any]]:
     torch.set_num_threads(1)
     core = make()
     step(core, shape, 8)  # Loads the code, which is not the attention's memory.
-    before, start = resident("VmRSS"), time.process_time()
+    before, start = resident_bytes("VmRSS"), time.process_time()
     results = step(core, shape, tokens)
-    return resident("VmHWM") - before, time.process_time() - start, [result.numpy() for result in results]
+    return resident_bytes("VmHWM") - before, time.process_time() - start, [result.numpy() for result in results]
 
 
 def measure(name: str, make: Callable[[], Core], shape: Shape, tokens: int) -> tuple[int, list[Any]]:

@@ -7,7 +7,6 @@ import json
 import logging
 import multiprocessing
 import os
-import re
 import shutil
 import statistics
 import sys
@@ -38,6 +37,9 @@ from policy.settings import ModelSettings, Quant
 from policy.source import find_source
 from policy.stacks import Stack
 from rl.export import export
+
+from packing import pack_nf4, pack_nvfp4
+from resident import resident_bytes
 
 MEMORY_TARGET, MEMORY_NOISE = 3, 0.25  # In layers. The noise is what the allocator happens to keep.
 LOAD_TARGET, LOAD_ROUNDS = 5, 3
@@ -96,11 +98,6 @@ JOBS: dict[str, Job] = {
 }
 
 
-def resident_bytes(field: str) -> int:
-    """Pages of mapped files count too."""
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def peak_above_idle(job: Job, small: Path, folder: Path) -> int:
     """The `small` model brings in the code, and leaves next to no memory that the real job could use again."""
     torch.set_num_threads(1)
@@ -124,21 +121,13 @@ def compare_memory(layout: str, small: Path, few: Path, many: Path) -> bool:
     return all(met)
 
 
-def pack_nvfp4(gate: Tensor, up: Tensor, down: Tensor) -> list[Stack]:
-    def pack(weights: Tensor, global_scales: Tensor) -> Stack:
-        codes, scales = zip(*map(nvfp4.encode, weights, global_scales), strict=True)
-        return nvfp4.Nvfp4Stack(torch.stack(codes), torch.stack(scales), global_scales)
-
+def pack_layer_nvfp4(gate: Tensor, up: Tensor, down: Tensor) -> list[Stack]:
     shared = torch.stack(list(map(nvfp4.global_scale_for, gate, up)))
-    return [pack(gate, shared), pack(up, shared), pack(down, torch.stack(list(map(nvfp4.global_scale_for, down))))]
+    return [pack_nvfp4(gate, shared), pack_nvfp4(up, shared), pack_nvfp4(down)]
 
 
-def pack_nf4(encode: Callable[[Tensor], tuple[Tensor, Tensor]], *projections: Tensor) -> list[Stack]:
-    def pack(weights: Tensor) -> Stack:
-        codes, absmax = zip(*map(encode, weights), strict=True)
-        return nf4.Nf4Stack(torch.stack(codes), torch.stack(absmax), weights.shape[1:])
-
-    return [pack(weights) for weights in projections]
+def pack_layer_nf4(encode: Callable[[Tensor], tuple[Tensor, Tensor]], *projections: Tensor) -> list[Stack]:
+    return [pack_nf4(weights, encode) for weights in projections]
 
 
 def encode_with_bitsandbytes(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -147,10 +136,10 @@ def encode_with_bitsandbytes(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 PACKERS: dict[str, dict[str, Callable[..., list[Stack]]]] = {
-    "nvfp4": {"nibble's encoder": pack_nvfp4},
+    "nvfp4": {"nibble's encoder": pack_layer_nvfp4},
     "nf4": {
-        "nibble's encoder": partial(pack_nf4, nf4.encode),
-        "bitsandbytes' encoder": partial(pack_nf4, encode_with_bitsandbytes),
+        "nibble's encoder": partial(pack_layer_nf4, nf4.encode),
+        "bitsandbytes' encoder": partial(pack_layer_nf4, encode_with_bitsandbytes),
     },
 }
 

@@ -19,25 +19,15 @@ from torch import Tensor
 from transformers import GlmMoeDsaConfig
 from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaExperts
 
-from policy import nf4, nvfp4
 from policy.experts import RoutedExperts
 from policy.kernels import cpu
 from policy.stacks import Stack
 
+from packing import pack_nf4, pack_nvfp4
+
 EXPERTS, HIDDEN, INNER, TOP_K = 32, 1024, 512, 4
 TARGETS = {"transformers": 2, "bitsandbytes": 5}
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-def pack_nvfp4(weights: Tensor) -> Stack:
-    global_scales = torch.stack([nvfp4.global_scale_for(weight) for weight in weights])
-    codes, scales = zip(*map(nvfp4.encode, weights, global_scales), strict=True)
-    return nvfp4.Nvfp4Stack(torch.stack(codes), torch.stack(scales), global_scales)
-
-
-def pack_nf4(weights: Tensor) -> Stack:
-    codes, absmax = zip(*map(nf4.encode, weights), strict=True)
-    return nf4.Nf4Stack(torch.stack(codes), torch.stack(absmax), weights.shape[1:])
 
 
 def make_ours(pack: Callable[[Tensor], Stack]) -> tuple[RoutedExperts, Tensor, Tensor]:

@@ -10,7 +10,6 @@ at every token, and then makes a sync's shards and a checkpoint. Two figures are
 
 import os
 import random
-import re
 import sys
 import tempfile
 from importlib import import_module
@@ -22,6 +21,8 @@ from policy.prepare import prepare_base
 from rl.plan import make_plan
 from rl.process import prepare_model_process
 from rl.schema import Recipe
+
+from resident import resident_bytes
 
 TOLERANCE = 0.25
 _GLM: dict[str, Any] = dict(
@@ -72,8 +73,7 @@ def measure(peers: Any, recipe: Recipe, vocabulary: int) -> tuple[int, int]:
             trainer.sft_step([Sample(ids, tuple(range(1, len(ids)))) for ids in rows], 1e-4)
         trainer.describe_adapter("v1")
         trainer.save(Path(recipe.run_dir))
-    kibibytes = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
-    return int(kibibytes) * 1024, allocations.peak_bytes
+    return resident_bytes("VmHWM"), allocations.peak_bytes
 
 
 def compare(folder: str, kind: str, config: dict[str, Any], lora: Any, trainer: Any) -> list[tuple[int, int]]:
