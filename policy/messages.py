@@ -15,6 +15,8 @@ class Sample:
     engine_logprobs: tuple[float, ...] = ()
     """For DAPO: each target's log-probability when it was sampled."""
     advantage: float = 0.0
+    routes: bytes = b""
+    """For routing replay, the experts that the engine chose: uint16 `[len(ids) - 1, layers with experts, top_k]`."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from policy.messages import Ids
 class Request:
     prompt: Ids
     seed: int
+    routes_from: int | None = None
+    """The first token whose experts are wanted. None asks for none."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Reply:
     """At the sampling temperature."""
     truncated: bool
     """It reached `max_tokens` without a stop token."""
+    routes: bytes = b""
+    """As a sample's: from the request's `routes_from`, through prompt and reply, up to the last token but one."""
 
 
 class Engine(Protocol):

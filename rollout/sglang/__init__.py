@@ -1,0 +1,1 @@
+"""The engine that is an SGLang server, in its own Python environment."""
