@@ -35,6 +35,7 @@ class EmbeddedEngine:
         self.device = model_device()
         base, precision = Base(prepare_base(settings)), precision_of(settings.dtype, self.device.type)
         matmul = checked_matmul(settings.matmul, base, precision.activations, self.device)
+        self.is_bf16: bool = precision.activations == torch.bfloat16
         self.adapter = Adapter.of(base, settings, precision.adapter)
         self.model = load_model(base, precision.activations, lambda name: self.device)
         use_matmul(self.model, matmul)
@@ -49,6 +50,12 @@ class EmbeddedEngine:
     def load_stored(self, folder: Path) -> None:
         self.adapter.load(read_adapter(folder), f"adapter {folder}")
         self._loaded = str(folder)
+
+    def keep_only(self, name: str) -> None:
+        """Each load has already replaced the version before it."""
+
+    def close(self) -> None:
+        """It owns no process and no file."""
 
     @torch.inference_mode()
     def score(self, ids: Ids, adapter: str | None) -> list[float]:
