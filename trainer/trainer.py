@@ -1,5 +1,6 @@
 """One rank of the trainer: the model, its adapter and its optimizer, and the steps that can be taken with them."""
 
+import gc
 import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -65,6 +66,11 @@ class Trainer:
         """Keep the adapter, and nothing else of the stage before."""
         vars(self).pop("optimizer", None)  # Or two optimizers' states would be held at once.
         self.optimizer = Optimizer(self._passes.ddp, self.adapter, settings, self._device)
+
+    def release_memory(self) -> None:
+        """Hand torch's cached GPU blocks back to the driver, for an engine that shares the GPU."""
+        gc.collect()  # A tensor that is caught in a reference cycle would keep its block.
+        torch.cuda.empty_cache()
 
     def load_adapter(self, tensors: Mapping[str, Tensor], source: str) -> None:
         self.adapter.load(tensors, source)
