@@ -42,6 +42,8 @@ class Plan:
     """The largest `trainer.token_budget` that fits. 0 if none does."""
     layouts: tuple[Layout, ...]
     """Some that would fit, if the recipe's does not."""
+    cache_tokens: int | None = None
+    """The KV cache that a colocated SGLang has room for on a GPU."""
 
     @property
     def fits(self) -> bool:
