@@ -1,5 +1,8 @@
 """The command line and the environment of an SGLang server that plays for a run."""
 
+import json
+import math
+
 from policy.settings import AdapterSpec, ModelSettings
 from policy.source import Source
 from rollout.settings import RolloutSettings
@@ -11,12 +14,18 @@ PREFILL_TOKENS = 8192
 PAGE_TOKENS = 64
 """The largest unit in which the KV cache is handed out, which is sparse attention's."""
 
+# SGLang's weights and cache get at most this share of the memory that is free when it starts, so of what a colocated
+# trainer leaves. The plan keeps more than the rest for a pass, so its size for the cache is the one that counts.
+_PLANNED_FRACTION = 0.95
+_UNPLANNED_FRACTION = 0.8  # The cache then fills the share, and the rest must hold a pass and the trainer's sync.
 _CONTEXT_MARGIN = 6  # SGLang refuses a prompt that leaves less of its context than this.
 _CPU_CACHE_TOKENS = 32_768
 
 _LATENT_ATTENTION = ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "kv_b_proj", "o_proj")
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
+# Marlin keeps activations in bf16, as the trainer does. No LoRA runner reads compressed-tensors' NVFP4.
+_RUNNERS = {"modelopt": "lora_marlin", "fp8": "lora_marlin", "float": "lora_triton"}
 
 
 def server_flags(
@@ -37,7 +46,7 @@ def server_flags(
         *("--max-running-requests", str(rollout.sglang.concurrency)),
         *("--sampling-defaults", "openai"),  # Not the model's generation_config.json, which may ask for a top-p.
         *("--log-level", "warning"),  # At info, each request and each prefill writes a line.
-        "--skip-tokenizer-init",
+        "--skip-tokenizer-init",  # It still stops at the request's ids and the configs', which are among those.
     ]
     if in_bf16:  # Left alone, it is FP8 where the checkpoint asks for that, and for sparse attention on Blackwell.
         flags += ["--kv-cache-dtype", "bfloat16"]
@@ -45,6 +54,9 @@ def server_flags(
         flags += ["--quantization", "modelopt_fp4"]
     if "shared_experts" in base.targets:  # Fused, it would be one more routed expert, in their format and their LoRA.
         flags += ["--disable-shared-experts-fusion"]
+    if base.config["model_type"] == "glm_moe_dsa" and not base.config.get("indexer_rope_interleave"):
+        # transformers and the trainer always interleave. SGLang would rotate halves, and select other keys.
+        flags += ["--json-model-override-args", json.dumps({"indexer_rope_interleave": True})]
     if rollout.routing_replay:
         flags += ["--enable-return-routed-experts"]
     flags += _lora_flags(base, spec)
@@ -54,18 +66,31 @@ def server_flags(
 
 def server_environment(on_gpu: bool) -> dict[str, str]:
     """To set over the inherited variables."""
-    return {
+    everywhere = {
         "SGLANG_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "SGLANG_USE_CPU_ENGINE": "0" if on_gpu else "1",
+        "GLOO_SOCKET_IFNAME": "lo",  # A server's ranks are on one node.
         "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",  # The trainer's are after the temperature.
+        "SGLANG_MAX_NEW_TOKENS_LIMIT": "0",  # None.
+        # The margin, or the token budget, may pass the model's positions. The rotation goes on, as the trainer's does.
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
-    } | ({"SGLANG_PLUGINS": "none"} if on_gpu else {})
+    }
+    if not on_gpu:
+        return everywhere | {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_PLUGINS": "nibble_cpu"}
+    return everywhere | {
+        "NCCL_SOCKET_IFNAME": "lo",
+        "SGLANG_USE_CPU_ENGINE": "0",
+        "SGLANG_PLUGINS": "none",  # The names to load. With no name at all, it loads every plugin.
+        # Sparse attention has a dense shortcut for short prompts, which passes the cached prefix through kv_b_proj.
+        # The LoRA kernels know the adapter only of the new tokens, and raise an error for any more rows.
+        "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": "0",
+        # A colocated trainer may fill the GPUs unevenly. The cache is sized for the fullest either way.
+        "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
+    }
 
 
 def least_cache_tokens(tokens: int) -> int:
     """The smallest KV cache in which SGLang cuts no reply short: it keeps a page free, beside the last partial one."""
-    return (-(-(tokens + _CONTEXT_MARGIN) // PAGE_TOKENS) + 2) * PAGE_TOKENS
+    return (math.ceil((tokens + _CONTEXT_MARGIN) / PAGE_TOKENS) + 2) * PAGE_TOKENS
 
 
 def cpu_cache_tokens(tokens: int) -> int:
@@ -74,6 +99,7 @@ def cpu_cache_tokens(tokens: int) -> int:
 
 
 def lora_rank(spec: AdapterSpec) -> int:
+    """SGLang knows one rank, to which smaller ones are padded."""
     return max(rank for rank, _ in spec.modules.values()) if spec.modules else spec.settings.rank
 
 
@@ -103,10 +129,11 @@ def _gpu_flags(base: Source, rollout: RolloutSettings, cache_tokens: int | None)
         *("--chunked-prefill-size", str(PREFILL_TOKENS)),
         *("--lora-backend", "triton_v2"),
     ]
-    if "experts" in base.targets:
-        flags += ["--moe-runner-backend", "lora_triton" if base.scheme.kind == "float" else "lora_marlin"]
+    if "experts" in base.targets and (runner := _RUNNERS.get(base.scheme.kind)):
+        flags += ["--moe-runner-backend", runner]
     if rollout.colocate:
-        flags += ["--enable-memory-saver"]
+        fraction = _PLANNED_FRACTION if cache_tokens else _UNPLANNED_FRACTION
+        flags += ["--enable-memory-saver", "--mem-fraction-static", str(fraction)]
     if cache_tokens:
         flags += ["--max-total-tokens", str(cache_tokens)]
     return flags
