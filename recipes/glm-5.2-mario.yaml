@@ -1,5 +1,4 @@
 # GLM-5.2 learns Mario: a trainer node and an engine node, each of 8 B200s.
-# `nibble plan` works on it. `train` and `eval` refuse it, as this version has no SGLang engine.
 run_dir: runs/glm-5.2-mario
 model:
   base: nvidia/GLM-5.2-NVFP4

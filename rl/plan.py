@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 
 from policy.errors import InputError
+from rl.memory.colocation import PROBE_TOKENS, Colocation, Phase
 from rl.memory.engines import Engine
 from rl.memory.machine import machine_for
 from rl.memory.outline import outline_of
@@ -19,6 +20,7 @@ _MOST_TOKENS = 2**31
 _MOST_RANKS = 128
 _NODE_GPUS = 8  # Tensor parallelism is not offered across nodes.
 _SUGGESTIONS = 3
+_BEFORE_HOPPER = ("A100", "A100-40GB", "L40S")
 
 log = logging.getLogger("nibble")
 
@@ -45,7 +47,17 @@ class _Planner:
         self._outline.model.check(recipe.trainer.layout)
         self._ranks = Ranks(self._outline, with_entropy=bool(recipe.dapo and recipe.dapo.entropy))
         episodes = max(recipe.eval.episodes, recipe.dapo.groups * recipe.dapo.group_size if recipe.dapo else 1)
-        self._replicas = recipe.rollout.replicas if recipe.plays else 0
+        is_sglang = recipe.rollout.engine == "sglang"
+        self._shares_if_short = not is_sglang
+        is_attached = is_sglang and bool(recipe.rollout.sglang.urls)  # Such servers are on the user's own machines.
+        self._replicas = recipe.rollout.replicas if recipe.plays and not is_attached else 0
+        self._is_colocated = is_sglang and recipe.rollout.colocate and self._machine.on_gpu and self._replicas > 0
+        has_experts = any(len(shape) == 3 for shape in self._outline.model.shapes.values())
+        if is_sglang and self._replicas and has_experts and self._machine.name in _BEFORE_HOPPER:
+            raise InputError(
+                f"plan.gpu is {self._machine.name}, and SGLang runs experts with LoRA only on Hopper and Blackwell: "
+                "use an H100, H200 or B200, or set rollout.engine=embedded"
+            )
         self._engine = Engine(self._outline, recipe.rollout, math.ceil(episodes / recipe.rollout.replicas))
 
     def plan(self) -> Plan:
@@ -56,6 +68,7 @@ class _Planner:
             return max(self._stages(layout, tokens, recompute), key=lambda stage: stage.total_bytes)
 
         needed = self._needed(layout, tokens, recompute)
+        cache_tokens = self._cache_tokens(layout, tokens, recompute) if self._is_colocated else None
         lengths = range(1, _MOST_TOKENS)
         return Plan(
             self._machine,
@@ -63,25 +76,45 @@ class _Planner:
             settings,
             fullest(recompute),
             fullest(not recompute).total_bytes,
-            self._engine.memory(tokens) if self._replicas else None,
+            self._engine.memory(tokens, cache_tokens) if self._replicas else None,
             needed,
             bisect.bisect_right(lengths, capacity, key=lambda length: self._needed(layout, length, recompute)),
             tuple(itertools.islice(self._layouts_that_fit(), _SUGGESTIONS)) if needed > capacity else (),
+            cache_tokens,
+            self._colocation(layout, tokens, recompute, cache_tokens) if self._is_colocated else None,
         )
+
+    def _colocation(self, layout: Layout, tokens: int, recompute: bool, cache_tokens: int | None = None) -> Colocation:
+        """Beside the fullest rank. Without `cache_tokens`, the engine has the least cache that will do."""
+        at_work, at_rest = (
+            max(stage.total_bytes for stage in self._stages(layout, length, recompute))
+            for length in (tokens, PROBE_TOKENS)
+        )
+        return Colocation(
+            stepping=Phase(at_work, self._engine.memory(tokens, cache_tokens=0).total_bytes),
+            playing=Phase(at_rest, self._engine.memory(tokens, cache_tokens).total_bytes),
+        )
+
+    def _cache_tokens(self, layout: Layout, tokens: int, recompute: bool) -> int:
+        others = self._colocation(layout, tokens, recompute, cache_tokens=0).playing.total_bytes
+        return self._engine.cache_tokens_in(self._machine.capacity - others, tokens)
 
     def _stages(self, layout: Layout, tokens: int, recompute: bool) -> list[RankMemory]:
         return [self._ranks.memory(layout, stage, tokens, recompute) for stage in range(layout.pp)]
 
     def _needed(self, layout: Layout, tokens: int, recompute: bool) -> int:
         """On the fullest GPU, or in the RAM of the one host."""
+        if self._is_colocated:
+            return self._colocation(layout, tokens, recompute).peak_bytes
         totals = [stage.total_bytes for stage in self._stages(layout, tokens, recompute)]
         engine = self._engine.memory(tokens).total_bytes if self._replicas else 0
         if not self._machine.on_gpu:
-            in_object_store = self._ranks.synced_by_layer.total() * self._outline.factor_size * bool(self._replicas)
-            engines = engine * self._replicas * self._recipe.rollout.gpus
-            return sum(totals) * layout.ranks // layout.pp + engines + in_object_store
+            in_object_store = self._ranks.synced_by_layer.total() * self._outline.factor_size * self._recipe.plays
+            return sum(totals) * layout.ranks // layout.pp + engine * self._replicas + in_object_store
         gpus = self._machine.gpus
-        if gpus and layout.ranks <= gpus < layout.ranks + self._replicas:  # Placement then shares them.
+        if (
+            self._shares_if_short and gpus and layout.ranks <= gpus < layout.ranks + self._replicas
+        ):  # As placement does.
             beside_a_rank = math.ceil(self._replicas / gpus)
             on_their_own = min(2 * beside_a_rank, self._replicas) if gpus > layout.ranks else 0  # Ray packs fractions.
             return max(max(totals) + engine * beside_a_rank, engine * on_their_own)

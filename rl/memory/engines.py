@@ -1,18 +1,21 @@
 """What an engine holds on each of its GPUs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from policy.cuts import shape_of
+from policy.settings import TARGETS, AdapterSpec
 from rl.memory.activations import Pass, head_dim, layer_shapes
+from rl.memory.machine import GB
 from rl.memory.outline import Outline
-from rl.memory.ranks import allowance
+from rl.memory.ranks import CUDA_WASTE, allowance
 from rollout.settings import RolloutSettings
+from rollout.sglang import flags
 from trainer.layout import Layout
 
 # The embedded engine's. Its module imports torch, so a test keeps the two in step.
 MAX_BATCH, MAX_PREFILL_TOKENS = 256, 32_768
-_SGLANG_PREFILL_TOKENS = 16_384
+_SGLANG_PROCESS_BYTES = 3 * GB  # On a CPU: its HTTP server, scheduler and detokenizer, each with torch.
 
 
 @dataclass(frozen=True)
@@ -33,36 +36,79 @@ class EngineMemory:
 
 
 class Engine:
-    """One replica, which plays `episodes` at once. SGLang is taken to be tensor-parallel over all its GPUs."""
+    """One replica, which plays `episodes` at once."""
 
     def __init__(self, outline: Outline, settings: RolloutSettings, episodes: int) -> None:
         self._outline, self._settings, self._layers = outline, settings, layer_shapes(outline)
-        self._batch = min(episodes, MAX_BATCH)
-        self._layout = Layout(settings.gpus, tp=settings.gpus, etp=settings.gpus)
-        share = outline.model.share(self._layout, settings.gpus - 1)
+        self._is_sglang = settings.engine == "sglang"
+        self._batch = min(episodes, settings.sglang.concurrency if self._is_sglang else MAX_BATCH)
+        self._gpus = settings.gpus if outline.on_gpu else 1
+        self._layout = Layout(self._gpus, tp=self._gpus, etp=self._gpus)
+        share = outline.model.share(self._layout, self._gpus - 1)
         self._base = outline.base_bytes(share)
-        self._adapter = sum(math.prod(shape_of(cut)) for cut in outline.factors(share).values()) * outline.factor_size
+        held = replace(outline, adapter=_slot_of(outline.adapter)) if self._is_sglang else outline
+        self._factors = sum(math.prod(shape_of(cut)) for cut in held.factors(share).values())
 
-    def memory(self, tokens: int) -> EngineMemory:
-        outline, settings = self._outline, self._settings
-        if settings.engine == "sglang":  # It queues what its cache has no room for, so it needs one episode's.
-            prefill, cached, sync = min(self._batch * tokens, _SGLANG_PREFILL_TOKENS), tokens, self._adapter
+    def memory(self, tokens: int, cache_tokens: int | None = None) -> EngineMemory:
+        """SGLang queues what its cache has no room for, so without `cache_tokens` it is given one episode's."""
+        return self._sglang(tokens, cache_tokens) if self._is_sglang else self._embedded(tokens)
+
+    def cache_tokens_in(self, room: int, tokens: int) -> int:
+        """SGLang's cache in `room` bytes: enough for one episode, and no more than all those in flight can fill."""
+        least, pages = flags.least_cache_tokens(tokens), room // (self._token_bytes() * flags.PAGE_TOKENS)
+        return max(least, min(pages * flags.PAGE_TOKENS, least * self._settings.sglang.concurrency))
+
+    def _embedded(self, tokens: int) -> EngineMemory:
+        outline, max_tokens = self._outline, self._settings.max_tokens
+        prefill = min(self._batch * tokens, max(MAX_PREFILL_TOKENS, tokens))
+        cached = min(self._batch * tokens, prefill + self._batch * max_tokens) * (max_tokens > 1)
+        adapter = self._factors * outline.factor_size
+        sync = 0 if outline.on_gpu else adapter  # A version arrives in the host's memory.
+        selections, layer, logits = self._pass(prefill)
+        extra = allowance(outline.on_gpu, 1, selections + max(layer, logits))
+        return EngineMemory(self._base, adapter, cached * self._token_bytes(), selections, layer, logits, sync, extra)
+
+    def _sglang(self, tokens: int, cache_tokens: int | None) -> EngineMemory:
+        outline = self._outline
+        selections, layer, logits = self._pass(min(self._batch * tokens, flags.PREFILL_TOKENS))
+        at_work, slots = selections + max(layer, logits), flags.LORA_SLOTS
+        if outline.on_gpu:
+            cached = flags.least_cache_tokens(tokens) if cache_tokens is None else cache_tokens
+            extra = allowance(True, self._gpus, 0) + max(int(CUDA_WASTE * at_work), self._sglang_reserve() - at_work)
         else:
-            prefill = min(self._batch * tokens, max(MAX_PREFILL_TOKENS, tokens))
-            cached = min(self._batch * tokens, prefill + self._batch * settings.max_tokens) * (settings.max_tokens > 1)
-            sync = 0 if outline.on_gpu else self._adapter  # A version arrives in the host's memory.
-        one = Pass(outline, self._layout, prefill)
-        layer = max(map(one.inference_peak, set(self._layers)))
-        selections = 2 * max(map(one.selection, self._layers))  # The next is made while the last is alive.
-        logits = self._batch * outline.model.config.vocab_size * 8 * 4  # Sampling holds four fp64 copies.
-        extra = allowance(outline.on_gpu, settings.gpus, selections + max(layer, logits))
-        cache = cached * self._cache_width() * outline.activation_size
-        return EngineMemory(self._base, self._adapter, cache, selections, layer, logits, sync, extra)
+            cached, extra = flags.cpu_cache_tokens(tokens), _SGLANG_PROCESS_BYTES
+            slots += flags.LORA_SLOTS - 1  # It also keeps each version as it was read.
+        adapter = slots * self._factors * outline.activation_size
+        return EngineMemory(self._base, adapter, cached * self._token_bytes(), selections, layer, logits, 0, extra)
 
-    def _cache_width(self) -> int:
-        """Elements a token, over all layers. A latent cache has no heads, so every GPU holds all of it."""
-        config, layers = self._outline.model.config, self._layers
-        if hasattr(config, "kv_lora_rank"):
-            indexers = sum(shape.has_indexer for shape in layers)
-            return len(layers) * (config.kv_lora_rank + config.qk_rope_head_dim) + indexers * config.index_head_dim
-        return len(layers) * 2 * math.ceil(config.num_key_value_heads / self._settings.gpus) * head_dim(self._outline)
+    def _sglang_reserve(self) -> int:
+        """What SGLang itself sets aside for a pass and for CUDA graphs, by its rule of thumb."""
+        graphs = 2 * self._settings.sglang.concurrency + 1536
+        return int(512 + 1.5 * flags.PREFILL_TOKENS + 128 * self._gpus + graphs) * 2**20
+
+    def _pass(self, tokens: int) -> tuple[int, int, int]:
+        """The selections, the fullest layer and the logits."""
+        one = Pass(self._outline, self._layout, tokens)
+        selections = 2 * max(map(one.selection, self._layers))  # The next is made while the last is alive.
+        logits = self._batch * self._outline.model.config.vocab_size * 8 * 4  # Sampling holds four fp64 copies.
+        return selections, max(map(one.inference_peak, set(self._layers))), logits
+
+    def _token_bytes(self) -> int:
+        """In the cache, over all layers. A latent cache has no heads, so every GPU holds all of it."""
+        config, layers, size = self._outline.model.config, self._layers, self._outline.activation_size
+        if not hasattr(config, "kv_lora_rank"):
+            return len(layers) * 2 * math.ceil(config.num_key_value_heads / self._gpus) * head_dim(self._outline) * size
+        in_fp8 = self._is_sglang and self._outline.on_gpu  # With one fp32 scale.
+        index_key = config.index_head_dim + 4 if in_fp8 else config.index_head_dim * size
+        indexers = sum(shape.has_indexer for shape in layers)
+        return len(layers) * (config.kv_lora_rank + config.qk_rope_head_dim) * size + indexers * index_key
+
+
+def _slot_of(spec: AdapterSpec) -> AdapterSpec:
+    """What one of SGLang's slots has room for: one rank, two As for gate and up, and every kind of MLP or none."""
+    asked = spec.settings.targets
+    mlps = () if asked == ("attention",) else ("mlp", "shared_experts", "experts")
+    targets = tuple(target for target in TARGETS if target in (*asked, *mlps))
+    experts = spec.settings.experts if "experts" in asked else "per_expert"
+    settings = spec.settings.model_copy(update={"rank": flags.lora_rank(spec), "targets": targets, "experts": experts})
+    return AdapterSpec(settings, shares_gate_up_a=False)

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from rl.memory.colocation import Colocation, Phase
 from rl.memory.engines import EngineMemory
 from rl.memory.machine import GB, Machine
 from rl.memory.ranks import RankMemory
@@ -42,15 +43,17 @@ class Plan:
     """The largest `trainer.token_budget` that fits. 0 if none does."""
     layouts: tuple[Layout, ...]
     """Some that would fit, if the recipe's does not."""
-    cache_tokens: int | None = None
-    """The KV cache that a colocated SGLang has room for on a GPU."""
+    cache_tokens: int | None
+    """The KV cache that SGLang has room for beside the trainer. None without colocation, or off a GPU."""
+    colocation: Colocation | None
+    """With that cache. `needed_bytes` is with the least that will do."""
 
     @property
     def fits(self) -> bool:
         return self.needed_bytes <= self.machine.capacity
 
     def as_json(self) -> dict[str, Any]:
-        def counted(memory: RankMemory | EngineMemory) -> dict[str, int]:
+        def counted(memory: RankMemory | EngineMemory | Phase) -> dict[str, int]:
             return asdict(memory) | {"total_bytes": memory.total_bytes}
 
         other = "total_without_recompute_bytes" if self.settings.recompute else "total_with_recompute_bytes"
@@ -64,6 +67,9 @@ class Plan:
             "longest_episode": self.longest_episode,
             "trainer": counted(self.trainer) | {other: self.other_recompute_bytes},
             "engine": self.engine and counted(self.engine),
+            "cache_tokens": self.cache_tokens,
+            "colocation": self.colocation
+            and {"stepping": counted(self.colocation.stepping), "playing": counted(self.colocation.playing)},
             "layouts_that_fit": list(map(asdict, self.layouts)),
         }
 
@@ -92,6 +98,14 @@ class Plan:
         lines.append(row(f"total {other} recompute", [f"{self.other_recompute_bytes / size:,.1f}"]))
         allowed = "CUDA, NCCL and fragmentation" if self.machine.on_gpu else "Python, its libraries and fragmentation"
         lines += ["", f"* Never held at the same time. The allowance is for {allowed}.", ""]
+        if self.colocation and self.cache_tokens:
+            lines.append(row(f"{unit} a GPU, colocated", ["trainer", "engine", "together"]))
+            phases = {"the trainer steps": self.colocation.stepping, "the engine plays": self.colocation.playing}
+            for label, phase in phases.items():
+                parts = (phase.trainer_bytes, phase.engine_bytes, phase.total_bytes)
+                lines.append(row(f"while {label}", [f"{part / size:,.1f}" for part in parts]))
+            whole = self.cache_tokens // self.settings.token_budget
+            lines += ["", f"The KV cache holds {self.cache_tokens:,} tokens, or {whole:,} of the longest episodes.", ""]
         summary = self.summary()
         return "\n".join([*lines, f"{summary[0].upper()}{summary[1:]}.", *self._advice()])
 
@@ -106,7 +120,10 @@ class Plan:
             return lines
         if self.engine and self.engine.total_bytes > self.machine.capacity:
             return [*lines, "The engine alone is too large: lower model.layers, or give SGLang more rollout.gpus."]
-        if not self.settings.recompute and self.other_recompute_bytes <= self.machine.capacity:
+        beside = self.colocation.stepping.engine_bytes if self.colocation else 0
+        if beside and max(beside, self.trainer.total_bytes) <= self.machine.capacity:
+            lines.append("With rollout.colocate=false, each would fit on GPUs of its own.")
+        if not self.settings.recompute and self.other_recompute_bytes + beside <= self.machine.capacity:
             lines.append("With trainer.recompute=true, the fullest rank would fit.")
         if not self.layouts:
             return [*lines, "No layout that was tried fits: lower trainer.token_budget or model.layers."]

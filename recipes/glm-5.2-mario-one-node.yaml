@@ -1,0 +1,34 @@
+# GLM-5.2 learns Mario on 8 B200s in all. Trainer and SGLang each hold the base, and take turns with the rest.
+run_dir: runs/glm-5.2-mario-one-node
+model:
+  base: nvidia/GLM-5.2-NVFP4
+  lora: {rank: 16, alpha: 32, experts: shared_outer}
+env:
+  id: nibble/Mario-v0
+sft:
+  teacher_episodes: 80
+  steps: 100
+  batch_size: 8  # A row is a whole episode.
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 10
+dapo:
+  steps: 350
+  lr: 1.0e-5
+  groups: 4
+  group_size: 16
+trainer:
+  ranks: 8
+  tp: 8  # At TP4, the trainer's step leaves no room for the engine's weights.
+  ep: 8
+  token_budget: 32768  # Mario's 400 turns, at up to 80 tokens each.
+rollout:
+  engine: sglang
+  gpus: 8
+  colocate: true
+  max_tokens: 8  # One word, and the end of the turn.
+  history: all
+  sglang:
+    concurrency: 16  # The KV cache holds 16 episodes of half the budget. More would evict each other's prefixes.
+plan:
+  gpu: B200
