@@ -21,6 +21,8 @@ def install() -> None:
     replace(TorchMemorySaverAdapter, "create", lambda enable: saver if enable else _TorchMemorySaverAdapterNoop())
     # SGLang runs a request that arrives while the cache is released. On a GPU that is an illegal memory access.
     wrap(ModelRunner, "forward", saver.forward_unless_released)
+    # A release ends by waiting for the default device, which to a CUDA build of torch is CUDA even with no GPU.
+    wrap(torch, "get_device_module", lambda module_of, device=None: module_of(device or "cpu"))
 
 
 class PoisoningSaver(_TorchMemorySaverAdapterNoop):
