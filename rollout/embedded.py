@@ -22,6 +22,7 @@ from policy.seeds import SEED_LIMIT, derive_seed
 from policy.settings import ModelSettings
 from policy.sparse_attention import working_bytes
 from rollout.engine import Reply, Request, Sampling
+from rollout.route_recorder import RouteRecorder
 
 MAX_BATCH = 256
 MAX_PREFILL_TOKENS = 32_768
@@ -71,8 +72,12 @@ class EmbeddedEngine:
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], sampling: Sampling, adapter: str | None) -> list[Reply]:
+        replies = []
         with self._using(adapter):
-            return [reply for batch in _batches(requests) for reply in self._decode(batch, sampling)]
+            for batch in _batches(requests):
+                with RouteRecorder(self.model, batch) as recorder:
+                    replies += self._decode(batch, sampling, recorder)
+        return replies
 
     def _using(self, adapter: str | None) -> AbstractContextManager[None]:
         if adapter is None:
@@ -81,7 +86,7 @@ class EmbeddedEngine:
             raise CheckFailed(f"the engine was asked for adapter {adapter}, but holds {self._loaded}")
         return nullcontext()
 
-    def _decode(self, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
+    def _decode(self, requests: Sequence[Request], sampling: Sampling, recorder: RouteRecorder) -> list[Reply]:
         # Equal prompts are computed once. `rows` says which row of the model's batch each live request reads.
         prompts: dict[Ids, int] = {}
         rows = torch.tensor(
@@ -104,6 +109,7 @@ class EmbeddedEngine:
                 use_cache=sampling.max_tokens > 1,
                 logits_to_keep=1,
             )
+            recorder.note_pass(live, rows, tokens.shape[1])
             uniforms = [derive_seed(requests[index].seed, length) / SEED_LIMIT for index in live]
             ids, logprobs = _sample(output.logits[:, -1].double() / sampling.temperature, rows, uniforms)
             for index, token, logprob in zip(live, ids, logprobs, strict=True):
@@ -119,8 +125,13 @@ class EmbeddedEngine:
             tokens, mask = tokens.new_tensor([[ids[i]] for i in going_on]), F.pad(mask[kept], (0, 1), value=1)
 
         return [
-            Reply(tuple(t for t, _ in pairs), tuple(p for _, p in pairs), pairs[-1][0] not in sampling.stop_ids)
-            for pairs in sampled
+            Reply(
+                ids=tuple(token for token, _ in pairs),
+                logprobs=tuple(logprob for _, logprob in pairs),
+                truncated=pairs[-1][0] not in sampling.stop_ids,
+                routes=recorder.routes_of(index),
+            )
+            for index, pairs in enumerate(sampled)
         ]
 
 
