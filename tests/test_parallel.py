@@ -13,6 +13,7 @@ from policy.messages import Sample
 from policy.settings import TARGETS
 from tests import foreign
 from tests.builders import gathered, make_trainer, model_settings, same_bits, state_of, whole
+from tests.forced_routes import played, random_routes
 from tests.oracle import random_ids, stored_in
 from tests.ranks import on_ranks
 from tests.stock_models import make_stock, with_peft
@@ -35,6 +36,7 @@ LAYOUTS = {
 UNEVEN = [whole(random_ids(length, seed)) for seed, length in enumerate([44, 3, 30, 12, 25, 18, 38])]
 ONE_TOKEN = [whole((4, 9))]  # Most experts get nothing, and so do whole ranks.
 PLAYED = [Sample(s.ids, s.targets[1:], (-4.0,) * len(s.targets[1:]), (-1.0) ** i) for i, s in enumerate(UNEVEN)]
+REPLAYED = [played(s.ids, random_routes(len(s.targets), 3, 2, seed)) for seed, s in enumerate(UNEVEN + ONE_TOKEN)]
 DAPO = DapoUpdateSettings(lr=1e-3, minibatches=2, entropy=0.1)
 WIDE = {"moe_intermediate_size": 128, "vocab_size": 97}
 
@@ -78,6 +80,24 @@ def each_outcome(peers, cases):
     return [outcomes(peers, *case) for case in cases]
 
 
+def replayed_outcomes(peers, settings, layout, recompute=False):
+    """As `outcomes`, for DAPO steps that replay routes, and each step's disagreement."""
+    trainer = make_trainer(settings, token_budget=48, recompute=recompute, peers=peers, **layout)
+    trainer.load_canary(TARGETS)
+    dapo = DapoUpdateSettings(lr=0.0, minibatches=1, max_grad_norm=1e9)
+    trainer.start_stage(dapo)
+    found, disagreements = [], []
+    for batch in (REPLAYED + REPLAYED[:2], REPLAYED[-1:]):
+        report = trainer.dapo_step(batch, dapo, 1.0, step=1)
+        found.append((report.loss, gathered(trainer, "gradient"), report.grad_norm))
+        disagreements.append(report.routing_disagreement)
+    return found, disagreements
+
+
+def each_outcome_and_a_replay(peers, cases):
+    return each_outcome(peers, cases), replayed_outcomes(peers, *cases[-1])
+
+
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_a_layout_gives_one_ranks_loss_norm_and_gradient(base, layout):
     kinds = [model_settings(base, dtype="fp32", lora={"rank": 4, "experts": e}) for e in ("per_expert", "shared_outer")]
@@ -86,11 +106,15 @@ def test_a_layout_gives_one_ranks_loss_norm_and_gradient(base, layout):
     assert idle, "in some layer, an expert-parallel rank should get no token"
 
     cases = list(itertools.product(kinds, [layout], [False, True]))
-    results = on_ranks(layout["ranks"], each_outcome, cases)
+    results, replays = zip(*on_ranks(layout["ranks"], each_outcome_and_a_replay, cases), strict=True)
     for (settings, _, _), found in zip(cases, results[0], strict=True):
         assert worst_gap(found, expected[settings]) < 1e-4
     for others in results[1:]:
         assert [(loss, {}, norm) for loss, _, norm in results[0][0]] == others[0]
+
+    replayed, disagreements = replayed_outcomes(None, kinds[-1], {})
+    assert worst_gap(replays[0][0], replayed) < 1e-4
+    assert all(found == disagreements for _, found in replays) and 0 < disagreements[0] < 1
 
 
 def test_other_architectures_formats_and_adapters_are_cut_rightly_too(tmp_path):

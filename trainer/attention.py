@@ -12,22 +12,24 @@ from torch import Tensor, nn
 
 from policy.sparse_attention import PackLayout, Selection, attend, select_keys
 from trainer.layers import ReplicatedLinear
+from trainer.routing import Replay
 
 
 @dataclass(kw_only=True)
 class PackState(PackedSeqParams):
-    """Megatron hands this to every layer's core, so it also carries the selections that layers share."""
+    """Megatron hands this to every layer's core and router, so it also carries shared selections, and routes."""
 
     layout: PackLayout
+    replay: Replay | None
     selections: dict[int, Selection] = field(default_factory=dict)
 
     @staticmethod
-    def of(lengths: Tensor) -> "PackState":
+    def of(lengths: Tensor, replay: Replay | None) -> "PackState":
         layout, bounds = PackLayout.of(lengths), F.pad(lengths.cumsum(0), (1, 0)).int()
         sizes: dict[str, Any] = dict(
             cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=layout.longest, max_seqlen_kv=layout.longest
         )
-        return PackState(qkv_format="thd", **sizes, layout=layout)
+        return PackState(qkv_format="thd", **sizes, layout=layout, replay=replay)
 
 
 class LatentAttention(AbsorbedMLASelfAttention):

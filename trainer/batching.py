@@ -1,8 +1,9 @@
-"""Packing samples to a token budget. Samples with the same input share one pass through the model."""
+"""Packing samples to a token budget. Samples with the same input and routes share one pass through the model."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ class Pack:
     ids: Tensor
     """`[tokens]`: distinct inputs, end to end."""
     lengths: Tensor
+    readers: Tensor
+    """For each of `lengths`, how many samples share that input."""
     rows: Tensor
     """The tokens whose logits are needed, each once."""
     target_rows: Tensor
@@ -25,23 +28,38 @@ class Pack:
     target_ids: Tensor
     target_order: Tensor
     """`[targets]`: each target's place among all targets of the samples, in the order given."""
+    routes: tuple[bytes, ...]
+    """Of each input but the padding."""
 
     def to(self, device: torch.device) -> "Pack":
-        return Pack(*(tensor.to(device) for tensor in vars(self).values()))
+        moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
+        return replace(self, **moved)
+
+
+class _Input(NamedTuple):
+    ids: Ids
+    routes: bytes
+
+
+def _input_of(sample: Sample) -> _Input:
+    """A token is predicted from the ones before it, so nothing from the last target on is input."""
+    length, token_bytes = sample.targets[-1], len(sample.routes) // (len(sample.ids) - 1)
+    return _Input(sample.ids[:length], sample.routes[: length * token_bytes])
 
 
 def pack_samples(samples: Sequence[Sample], token_budget: int, ranks: int = 1, multiple: int = 1) -> list[Pack]:
     """Packs of even size, as many for each of `ranks`, even if some are empty. Each has a `multiple` of tokens."""
-    # A token is predicted from the ones before it, so nothing from the last target on is input.
-    readers: dict[Ids, list[tuple[Sample, int]]] = {}
+    readers: dict[_Input, list[tuple[Sample, int]]] = {}
     order = 0
     for sample in samples:
-        readers.setdefault(sample.ids[: sample.targets[-1]], []).append((sample, order))
+        readers.setdefault(_input_of(sample), []).append((sample, order))
         order += len(sample.targets)
 
-    bins: list[list[Ids]] = [[] for _ in range(math.ceil(sum(map(len, readers)) / token_budget / ranks) * ranks)]
+    tokens = sum(len(given.ids) for given in readers)
+    bins: list[list[_Input]] = [[] for _ in range(math.ceil(tokens / token_budget / ranks) * ranks)]
     sizes = [0] * len(bins)
-    for ids in sorted(readers, key=len, reverse=True):
+    for given in sorted(readers, key=lambda given: len(given.ids), reverse=True):
+        ids = given.ids
         if len(ids) > token_budget:
             raise InputError(
                 f"a sample needs {len(ids)} tokens in one pass, but trainer.token_budget is {token_budget}: raise it"
@@ -50,20 +68,24 @@ def pack_samples(samples: Sequence[Sample], token_budget: int, ranks: int = 1, m
             bins += [[] for _ in range(ranks)]
             sizes += [0] * ranks
         index = sizes.index(min(sizes))
-        bins[index].append(ids)
+        bins[index].append(given)
         sizes[index] += len(ids)
-    return [_make_pack({ids: readers[ids] for ids in inputs}, multiple) for inputs in bins]
+    return [_make_pack({given: readers[given] for given in inputs}, multiple) for inputs in bins]
 
 
-def _make_pack(readers: dict[Ids, list[tuple[Sample, int]]], multiple: int) -> Pack:
+def _make_pack(readers: dict[_Input, list[tuple[Sample, int]]], multiple: int) -> Pack:
     tokens: list[int] = []
     targets = []
-    for ids, samples in readers.items():
+    for (ids, _), samples in readers.items():
         for sample, first in samples:
             targets += [(len(tokens) + at - 1, sample.ids[at], first + i) for i, at in enumerate(sample.targets)]
         tokens += ids
     padding = -len(tokens) % multiple if tokens else multiple  # A sample of its own, with no target.
-    lengths = torch.tensor([len(ids) for ids in readers] + [padding] * bool(padding))
+    lengths = torch.tensor([len(ids) for ids, _ in readers] + [padding] * bool(padding))
+    counts = torch.tensor([len(samples) for samples in readers.values()] + [0] * bool(padding))
+    routes = tuple(given.routes for given in readers)
     predictors, target_ids, target_order = torch.tensor(sorted(targets), dtype=torch.long).view(-1, 3).T.contiguous()
     rows, target_rows = predictors.unique(return_inverse=True)
-    return Pack(torch.tensor(tokens + [0] * padding), lengths, rows, target_rows, target_ids, target_order)
+    return Pack(
+        torch.tensor(tokens + [0] * padding), lengths, counts, rows, target_rows, target_ids, target_order, routes
+    )

@@ -11,11 +11,13 @@ from megatron.core.transformer.transformer_block import TransformerBlock, Transf
 from torch import Tensor
 
 from policy.cuts import Cut
+from policy.names import layer_of
 from trainer.architectures import blueprint_of
 from trainer.attention import PackState
 from trainer.batching import Pack
 from trainer.layers import Norm
 from trainer.layout import Divisible
+from trainer.routing import Replay, ReplayingRouter, RouteFormat
 from trainer.settings import TrainerSettings
 from trainer.vocabulary import Words
 
@@ -40,6 +42,12 @@ class LanguageModel(MegatronModule):
         self.layers = stages[parallel_state.get_pipeline_model_parallel_rank()]
         self.pre_process, self.post_process = self.layers is stages[0], self.layers is stages[-1]
 
+        with_stacks = {layer_of(name) for name, shape in model.shapes.items() if len(shape) == 3}
+        routed = [layer for layer in range(self.config.num_layers) if layer in with_stacks]
+        self.route_format = RouteFormat(tuple(routed), self.config.moe_router_topk, self.config.num_moe_experts or 0)
+        for layer in routed:  # Megatron's spec provider has no say in the router.
+            blueprint.layers[layer].submodules.mlp.keywords["submodules"].router = ReplayingRouter
+
         specs = TransformerBlockSubmodules([blueprint.layers[layer] for layer in self.layers], Norm)
         self.decoder = TransformerBlock(
             self.config, specs, pre_process=self.pre_process, post_process=self.post_process
@@ -52,9 +60,9 @@ class LanguageModel(MegatronModule):
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
         self.decoder.set_input_tensor(tensors[0])
 
-    def forward(self, pack: Pack, temperature: float, with_entropy: bool) -> Tensor:
+    def forward(self, pack: Pack, temperature: float, with_entropy: bool, replay: Replay | None = None) -> Tensor:
         """The last stage gives `[targets, 2]`, log-probability and entropy. The others give their hidden states."""
-        state = PackState.of(pack.lengths)
+        state = PackState.of(pack.lengths, replay)
         hidden = self._embed(pack.ids) if self.pre_process else self.decoder.input_tensor
         rotation = None if self.rotary is None else torch.cat(self.rotary(hidden, state.layout.positions[None]))
         hidden = self.decoder(hidden, None, rotary_pos_emb=rotation, packed_seq_params=state)

@@ -1,6 +1,7 @@
 """Forward and backward passes over samples, through Megatron's schedule, on whatever layout."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +17,15 @@ from trainer.layout import Layout
 from trainer.losses import Objective
 from trainer.model import LanguageModel
 from trainer.process_group import sum_over_ranks
+from trainer.routing import Replay
+
+
+@dataclass(frozen=True)
+class Outcome:
+    values: Tensor
+    """The objective's `[targets, 2]`."""
+    routing_disagreement: float | None
+    """Measured only in a pass that replays routes with grad off, since recompute would count each token twice."""
 
 
 class Passes:
@@ -23,6 +33,7 @@ class Passes:
 
     def __init__(self, model: LanguageModel, layout: Layout, device: torch.device) -> None:
         self._layout, self._place, self._device = layout, layout.place(torch.distributed.get_rank()), device
+        self._route_format, self._stage = model.route_format, model.layers
         model.config.finalize_model_grads_func = self._finalize
         options = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
         self._factors = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -31,13 +42,18 @@ class Passes:
         )
         self.ddp = DistributedDataParallel(model.config, options, model, full_param_layout=buffers)
 
-    def run(self, samples: Sequence[Sample], objective: Objective, temperature: float, token_budget: int) -> Tensor:
-        """The objective's `[targets, 2]`. With grad on, the factors get the gradient of its first column's mean."""
+    def run(self, samples: Sequence[Sample], objective: Objective, temperature: float, token_budget: int) -> Outcome:
+        """With grad on, the factors get the gradient of the mean of the objective's first column."""
+        self._route_format.check(samples)  # On every rank, so that they all stop together.
+        replays = any(sample.routes for sample in samples)
+        measures = replays and not torch.is_grad_enabled()
+        disagreements = torch.zeros((), dtype=torch.long, device=self._device) if measures else None
         packs = pack_samples(samples, token_budget, self._layout.dp, self._layout.tp)[self._place.dp :: self._layout.dp]
         values = torch.zeros(sum(len(sample.targets) for sample in samples), 2, device=self._device)
 
         def forward_step(remaining: Iterator[Pack], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             pack = next(remaining).to(self._device)
+            replay = Replay.of(pack, self._route_format, self._stage, disagreements) if replays else None
 
             def loss_sum(scores: Tensor) -> tuple[Tensor, Tensor, None]:
                 per_target = objective(pack.target_order, *scores.unbind(1))
@@ -46,7 +62,7 @@ class Passes:
                 # Megatron divides the gradient by the count summed over all micro-batches and ranks.
                 return per_target[:, 0].sum(), torch.tensor(len(per_target), dtype=torch.int), None
 
-            return model(pack, temperature, objective.needs_entropy), loss_sum
+            return model(pack, temperature, objective.needs_entropy, replay), loss_sum
 
         if torch.is_grad_enabled():
             self.ddp.zero_grad_buffer()
@@ -59,7 +75,12 @@ class Passes:
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
         )
-        return sum_over_ranks(values).cpu()
+        values = sum_over_ranks(values).cpu()
+        if disagreements is None:
+            return Outcome(values, None)
+        # Whatever the layout, each pair is routed on one rank.
+        pairs = sum(sample.targets[-1] for sample in samples) * len(self._route_format.layers)
+        return Outcome(values, int(sum_over_ranks(disagreements)) / pairs)
 
     def _finalize(self, *args: Any, **kwargs: Any) -> None:
         replicas.sum_over_expert_tensor_ranks(self._factors)

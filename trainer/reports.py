@@ -26,7 +26,13 @@ class DapoReport(StepReport):
     clip_fraction: float
     logprob_gap: float | None
     """The mean distance between the trainer's and the engine's log-probabilities. None if nothing was trained on."""
+    routing_disagreement: float | None = None
+    """The share of (token, layer) pairs that the trainer would have routed otherwise. None without replay."""
 
     def metrics(self) -> dict[str, float]:
-        gap = {} if self.logprob_gap is None else {"train/train_rollout_logprob_abs_diff": self.logprob_gap}
-        return super().metrics() | {"train/pg_clipfrac": self.clip_fraction} | gap
+        measured = {
+            "train/pg_clipfrac": self.clip_fraction,
+            "train/train_rollout_logprob_abs_diff": self.logprob_gap,
+            "train/routing_disagreement": self.routing_disagreement,
+        }
+        return super().metrics() | {name: value for name, value in measured.items() if value is not None}

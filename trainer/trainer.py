@@ -135,7 +135,7 @@ class Trainer:
         base, adapted = probe(0.0), probe(1.0)
         # An engine can round the base exactly as we do, and the adapter otherwise. One ulp of scale shows by how much.
         rounding = float((probe(1 + 2**-7) - adapted).abs().mean()) if self.computes_in_bf16() else 0.0
-        probed = Probe(self._probe_ids, tuple(base.tolist()), tuple(adapted.tolist()), rounding)
+        probed = Probe(self._probe_ids, tuple(base.tolist()), tuple(adapted.tolist()), rounding, self.computes_in_bf16())
         return AdapterVersion(name, checksum_of(self.adapter_shards(), send), probed)
 
     def computes_in_bf16(self) -> bool:
@@ -169,7 +169,9 @@ class Trainer:
         random.Random(derive_seed(self._seed, "minibatches", step)).shuffle(samples)
         batches = [samples[i :: settings.minibatches] for i in range(min(settings.minibatches, len(samples)))]
         sizes = [sum(len(sample.targets) for sample in batch) for batch in batches]
-        old = self.logprobs([sample for batch in batches for sample in batch], temperature)
+        with torch.no_grad():
+            before = self._passes.run(list(itertools.chain(*batches)), CROSS_ENTROPY, temperature, self._token_budget)
+        old = -before.values[:, 0]
 
         outcomes, norms = [], []
         for batch, batch_old in zip(batches, old.split(sizes), strict=True):
@@ -178,7 +180,8 @@ class Trainer:
             norms.append(self.optimizer.step(lr))
             outcomes.append((loss * len(batch_old), clipped * len(batch_old), objective.total_gap))
         loss, clip_fraction, gap = (sum(column) / len(old) for column in zip(*outcomes, strict=True))
-        return DapoReport(lr, loss, sum(norms) / len(norms), *self._adapter_norms(), clip_fraction, gap)
+        grad_norm = sum(norms) / len(norms)
+        return DapoReport(lr, loss, grad_norm, *self._adapter_norms(), clip_fraction, gap, before.routing_disagreement)
 
     def accumulate_gradient(
         self,
@@ -188,14 +191,15 @@ class Trainer:
         token_budget: int | None = None,
     ) -> list[float]:
         """Leave the gradient of the mean loss over all targets. Returns that mean, and the share that was clipped."""
-        return self._passes.run(samples, objective, temperature, token_budget or self._token_budget).mean(0).tolist()
+        outcome = self._passes.run(samples, objective, temperature, token_budget or self._token_budget)
+        return outcome.values.mean(0).tolist()
 
     @torch.no_grad()
     def logprobs(self, samples: Sequence[Sample], temperature: float = 1.0, token_budget: int | None = None) -> Tensor:
         """Of every target, in order."""
         if not samples:
             return torch.empty(0)
-        return -self._passes.run(samples, CROSS_ENTROPY, temperature, token_budget or self._token_budget)[:, 0]
+        return -self._passes.run(samples, CROSS_ENTROPY, temperature, token_budget or self._token_budget).values[:, 0]
 
     def _adapter_norms(self) -> tuple[float, float]:
         """The Euclidean norms of all the As together, and of all the Bs."""
