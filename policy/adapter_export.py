@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,16 @@ def read_factors(folder: Path, spec: AdapterSpec) -> Factors:
             raise InputError(f"adapter {folder} has no finite {name}: {mend}")
     if len(tensors) != (count := read_json(folder / adapter_files.CONFIG).get("tensors")):
         raise InputError(f"{folder / adapter_files.WEIGHTS} holds {len(tensors)} tensors, not {count}: {mend}")
-    factors = {module: (tensors[factor_name(module, "A")], tensors[factor_name(module, "B")]) for module in modules}
+    factors = as_factors(tensors)
     for module, (a, b) in factors.items():
         if {a.shape[-2], b.shape[-1]} != {rank := spec.rank_and_alpha(module)[0]}:
             raise InputError(f"adapter {folder} says that {module} has rank {rank}, and it has {a.shape[-2]}: {mend}")
     return factors
+
+
+def as_factors(tensors: Mapping[str, Tensor]) -> Factors:
+    modules = dict.fromkeys(name.rsplit(".", 2)[0] for name in tensors)
+    return {module: (tensors[factor_name(module, "A")], tensors[factor_name(module, "B")]) for module in modules}
 
 
 def write_for_peft(folder: Path, spec: AdapterSpec, factors: Factors, base: str) -> None:
@@ -59,15 +65,21 @@ def write_for_peft(folder: Path, spec: AdapterSpec, factors: Factors, base: str)
         "rank_pattern": {re.escape(key): size[0] for key, size in sizes.items() if size[0] != rank},
         "alpha_pattern": {re.escape(key): _plain(size[1]) for key, size in sizes.items() if size[1] != alpha},
     }
-    _write(folder, stored, rank, alpha, base, config)
+    _write_factors(folder, stored)
+    _write_config(folder, rank, alpha, base, config)
 
 
 def write_for_sglang(folder: Path, spec: AdapterSpec, factors: Factors, base: str) -> None:
     """Routed experts stay stacked, as nibble holds them. The adapter must be regular."""
-    leaves = sorted({module.rpartition(".")[2] for module in factors})
+    _write_factors(folder, factors)
+    write_sglang_config(folder, spec, factors, base)
+
+
+def write_sglang_config(folder: Path, spec: AdapterSpec, modules: Iterable[str], base: str) -> None:
+    leaves = sorted({module.rpartition(".")[2] for module in modules})
     others = "|".join(pattern_of(target) for target in TARGETS if target not in spec.settings.targets)
     config = {"target_modules": leaves, "exclude_modules": others or None}
-    _write(folder, factors, spec.settings.rank, spec.settings.alpha, base, config)
+    _write_config(folder, spec.settings.rank, spec.settings.alpha, base, config)
 
 
 def regularized(base: Base, spec: AdapterSpec, factors: Factors) -> tuple[AdapterSpec, Factors]:
@@ -95,13 +107,16 @@ def _fuse(parameter: str, spec: AdapterSpec, factors: Factors) -> tuple[Tensor, 
     return torch.cat(a, dim=1), torch.cat([F.pad(b[0], (0, rank)), F.pad(b[1], (rank, 0))], dim=1), 2 * alpha
 
 
-def _write(folder: Path, factors: Factors, rank: int, alpha: float, base: str, config: dict[str, Any]) -> None:
+def _write_factors(folder: Path, factors: Factors) -> None:
     tensors = {
         PREFIX + factor_name(module, letter): factor.clone(memory_format=torch.contiguous_format)
         for module, pair in factors.items()
         for letter, factor in zip("AB", pair, strict=True)
     }
     write_tensors(folder / WEIGHTS, tensors)
+
+
+def _write_config(folder: Path, rank: int, alpha: float, base: str, config: dict[str, Any]) -> None:
     common = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "inference_mode": True}
     write_json(folder / CONFIG, common | {"r": rank, "lora_alpha": _plain(alpha), "bias": "none"} | config)
 

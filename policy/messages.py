@@ -28,6 +28,7 @@ class Probe:
     adapted: tuple[float, ...]
     rounding: float
     """How far bf16 rounding alone moves the adapted ones, on average."""
+    is_bf16: bool
 
 
 @dataclass(frozen=True)

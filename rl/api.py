@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from policy.prepare import check_warm_start, prepare_base, with_lora_resolved
 from policy.progress import show_logs
 from policy.settings import Quant
 from policy.source import find_source
+from rl.check_engine import check_engine
 from rl.checkpoints import check_trained_on, newest_checkpoint
 from rl.cluster import is_ray_job, ray_cluster
 from rl.display import print_summary
@@ -42,9 +43,9 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
         raise InputError("the recipe has nothing to train: add an sft or a dapo section, with steps above 0")
     if is_ray_job() and not Path(typed.run_dir).expanduser().is_absolute():
         raise InputError(f"run_dir is {typed.run_dir}, which would vanish with the job's folder: give an absolute path")
-    if typed.plays:
-        _refuse_sglang(typed)
     check_fits(_with_first_adapter(typed))
+    if typed.plays:
+        check_engine(_with_first_adapter(typed))
     settings = _resolve_for_training(typed)
     sft_rows = []
     if settings.sft and settings.sft.steps and settings.sft.data:
@@ -102,27 +103,25 @@ def load(
 def evaluate(recipe: str, overrides: Sequence[str], episodes: int | None, video: Path | None) -> dict[str, float]:
     """Play with the run's newest adapter."""
     settings = with_absolute_paths(load_recipe(recipe, overrides))
-    _refuse_sglang(settings)
     count = settings.eval.episodes if episodes is None else episodes
-    if settings.env is None or count < 1:
+    if (env := settings.env) is None or count < 1:
         raise InputError("there is nothing to play: set env.id, and --episodes above 0")
     if video and (video.suffix.lower() != ".gif" or video.is_dir() or not video.parent.is_dir()):
         raise InputError(f"cannot write a video to {video}: name a .gif file in a folder that exists")
     adapter = newest_adapter(Path(settings.run_dir))
     model = settings.model.model_copy(update={"lora": read_spec(adapter).settings, "warm_start": str(adapter)})
     check_trained_on(adapter.parent, model)
+    settings = settings.model_copy(update={"model": model})
+    check_engine(settings)
     prepare_base(model)
 
-    from rl.actors import Rollouts, wait_until_started
     from rl.evaluation import evaluation_metrics, film_best, play_evaluation
-    from rl.placement import placement
+    from rl.startup import start_engines
 
-    with ray_cluster(), placement(model.device, 0, settings.rollout.replicas) as places, ExitStack() as stack:
-        budget = settings.trainer.token_budget
-        rollouts = Rollouts(stack, places.rollouts, adapter, model, settings.env, settings.rollout, budget)
-        wait_until_started(rollouts)
+    with ExitStack() as stack:
+        rollouts = start_engines(stack, settings, adapter)
         if video and not rollouts.can_film():
-            raise InputError(f"{settings.env.id} has no rgb_array render mode: leave out --video")
+            raise InputError(f"{env.id} has no rgb_array render mode: leave out --video")
         rollouts.load_stored(adapter)
         played = play_evaluation(rollouts, count, settings.seed)
         if video:
@@ -152,9 +151,17 @@ def score(
 
         yield from Trainer(model, settings.trainer, settings.seed).score(sequences)
     else:
-        from rollout.embedded import EmbeddedEngine
+        model = model.model_copy(update={"device": model_device().type})
+        yield from _score_with_engine(settings.model_copy(update={"model": model}), sequences)
 
-        engine = EmbeddedEngine(model)
+
+def _score_with_engine(recipe: Recipe, sequences: Sequence[Ids]) -> Iterator[list[float]]:
+    from rollout.sglang.site import Site
+    from rollout.worker import make_engine
+
+    check_engine(recipe)
+    model, settings = recipe.model, recipe.rollout.model_copy(update={"colocate": False, "routing_replay": False})
+    with closing(make_engine(model, settings, Site(), max(map(len, sequences), default=1))) as engine:
         if model.warm_start:
             engine.load_stored(Path(model.warm_start))
         yield from (engine.score(ids, model.warm_start) for ids in sequences)
@@ -171,14 +178,6 @@ def _score_on_ranks(recipe: Recipe, sequences: Sequence[Ids]) -> list[list[float
         )
         wait_until_started(trainer)
         return trainer.score(sequences)
-
-
-def _refuse_sglang(recipe: Recipe) -> None:
-    if recipe.rollout.engine == "sglang":
-        raise InputError(
-            "rollout.engine is sglang, which this version of nibble can plan but not run: "
-            "set rollout.engine=embedded rollout.gpus=1, on a base that fits one GPU"
-        )
 
 
 def _with_first_adapter(recipe: Recipe) -> Recipe:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import cast
 
@@ -11,14 +11,18 @@ from policy.cuts import shape_of, whole
 from policy.errors import CheckFailed
 from policy.names import layer_of, target_of
 from policy.prepare import check_warm_start, prepare_base, with_lora_resolved
-from policy.settings import Target
+from policy.settings import LoraSettings, Target
 from policy.source import find_source, is_at_hand
+from rl.check_engine import check_engine
 from rl.memory.outline import outline_of
 from rl.plan import check_fits
 from rl.run_folder import nearest_folder
 from rl.schema import Recipe
 from rl.sft_data import read_sft_data
 from rollout.groups import group_seeds
+from rollout.settings import RolloutSettings
+from rollout.sglang.client import Client, Keys
+from rollout.sglang.inspection import inspect_server
 from rollout.sync_check import max_gap
 from trainer.layout import Divisible
 
@@ -57,11 +61,22 @@ def run_checks(recipe: Recipe) -> Iterator[str]:
     if recipe.sft and recipe.sft.steps and recipe.sft.data:
         rows = read_sft_data(Path(recipe.sft.data), source.folder, recipe.trainer.token_budget)
         yield f"SFT data: {len(rows):,} rows, of up to {max(len(row.ids) for row in rows):,} tokens"
+    rollout = recipe.rollout.model_copy(update={"replicas": 1})
+    if recipe.plays:
+        check_engine(recipe.model_copy(update={"model": first}))
+    if recipe.plays and rollout.engine == "sglang" and rollout.sglang.urls:
+        yield from _try_attached(first.lora, rollout)
+        log.warning("your servers hold every layer, so the embedded engine stands in for them from here on")
+        rollout = rollout.model_copy(update={"engine": "embedded", "gpus": 1})
     prepare_base(first)
-    if recipe.plays and recipe.rollout.engine == "sglang":
-        log.warning("`train` refuses rollout.engine=sglang, which is not built. The embedded engine stands in here")
-    rollout = recipe.rollout.model_copy(update={"engine": "embedded", "gpus": 1, "replicas": 1})
     yield from _try_actors(recipe.model_copy(update={"model": first, "rollout": rollout}))
+
+
+def _try_attached(lora: LoraSettings, settings: RolloutSettings) -> Iterator[str]:
+    for url in settings.sglang.urls:
+        with closing(Client(url, Keys.from_environment(), settings.sglang)) as client:
+            inspect_server(client, lora, settings)
+        yield f"server: {url} answers, and has the flags that this recipe needs"
 
 
 def _enough_layers(model: Divisible, recipe: Recipe) -> int:
@@ -73,7 +88,7 @@ def _enough_layers(model: Divisible, recipe: Recipe) -> int:
 
 
 def _try_actors(recipe: Recipe) -> Iterator[str]:
-    from rl.launch import start_actors
+    from rl.startup import start_actors
 
     with ExitStack() as stack:
         trainer, rollouts = start_actors(stack, recipe, nearest_folder(recipe.run_dir))

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from rl.actors import Rollouts
 from rollout.episodes import Episode, mean_info
 from rollout.groups import group_seeds
+from rollout.rollouts import Rollouts
 
 
 def play_evaluation(rollouts: Rollouts, episodes: int, seed: int) -> list[Episode]:

@@ -1,14 +1,17 @@
 """The method: clone the demonstrations, then improve on them with DAPO."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from policy.messages import Sample
-from rl.actors import RemoteTrainer, Rollouts
+from rl.actors import RemoteTrainer
 from rl.advantages import with_advantages
 from rl.run import Run
 from rl.schema import DapoSettings, SftSettings
 from rl.sft_data import sft_batch
-from rollout.groups import collect_groups
+from rollout.rollouts import Rollouts
+from rollout.settings import RolloutSettings
+from rollout.supply import GroupSupply
 
 
 def run_sft(run: Run, trainer: RemoteTrainer, samples: Sequence[Sample], sft: SftSettings, seed: int) -> None:
@@ -19,15 +22,19 @@ def run_sft(run: Run, trainer: RemoteTrainer, samples: Sequence[Sample], sft: Sf
 
 
 def run_dapo(
-    run: Run, trainer: RemoteTrainer, rollouts: Rollouts, dapo: DapoSettings, temperature: float, seed: int
+    run: Run, trainer: RemoteTrainer, rollouts: Rollouts, dapo: DapoSettings, sampling: RolloutSettings, seed: int
 ) -> None:
+    supply = GroupSupply(partial(rollouts.collect, dapo, seed), dapo.steps, sampling.overlap)
     rollouts.publish(trainer, run.adapter_name)
     for step in run.remaining_steps("dapo"):
         with run.timing("rollout"):
-            groups = collect_groups(rollouts.play, dapo, seed, step)  # Dynamic sampling happens in here.
+            groups = supply.take(step)  # Dynamic sampling happens in here. With overlap, the next step's now begins.
         with run.timing("actor_train"):
-            report = trainer.dapo_step(with_advantages(groups.kept), dapo, temperature, step)
+            rollouts.make_room()
+            report = trainer.dapo_step(with_advantages(groups.kept), dapo, sampling.temperature, step)
+        with run.timing("rollout"):
+            supply.wait()  # An adapter is replaced only after its last episode.
         with run.timing("sync"):
-            rollouts.publish(trainer, f"dapo-{step}")  # Returns once every engine has proved it.
+            rollouts.publish(trainer, f"dapo-{step}")  # Returns once every engine that serves has proved it.
         run.folder.write_episodes(f"dapo-{step:06d}", groups.drawn[0].episodes)
-        run.record(step, groups.metrics() | report.metrics())
+        run.record(step, groups.metrics() | report.metrics() | {"rollout/engines": len(rollouts.workers)})

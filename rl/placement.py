@@ -1,9 +1,10 @@
 """Reserving a place in the cluster for each trainer rank and each rollout replica."""
 
+import itertools
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,8 @@ class Slot:
     node: str
     options: dict[str, Any]
     """For Ray's actor."""
+    borrowed_gpus: tuple[str, ...] = ()
+    """GPUs that it uses although Ray has given them to the trainer."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,50 @@ class Placement:
 
 
 @contextmanager
-def placement(device: str, ranks: int, replicas: int) -> Iterator[Placement]:
-    """`device` is the recipe's `model.device`."""
+def placement(device: str, ranks: int, replicas: int, server_gpus: int | None = None) -> Iterator[Placement]:
+    """`device` is the recipe's `model.device`. Each replica has `server_gpus` to itself, or None if it is embedded."""
     gpus = int(ray.cluster_resources().get("GPU", 0))
     if device == "auto":
         device = "cuda" if gpus else "cpu"
-    for_rank, for_replica = _gpu_shares(gpus, ranks, replicas) if device == "cuda" else (0.0, 0.0)
-    with _reserved(ranks, for_rank, "PACK") as trainer, _reserved(replicas, for_replica, "SPREAD") as rollouts:
-        yield Placement(trainer, rollouts, device)
+    if device != "cuda":
+        for_rank, for_replica = 0.0, 0.0
+    elif server_gpus is None:
+        for_rank, for_replica = _gpu_shares(gpus, ranks, replicas)
+    else:
+        _check_room_for_servers(gpus, ranks, replicas, server_gpus)
+        for_rank, for_replica = 1.0, server_gpus
+    with ExitStack() as stack:
+        # Servers choose first, as each needs its GPUs on one node, and ranks can take what is left.
+        servers = stack.enter_context(_reserved(replicas if server_gpus else 0, for_replica, "PACK"))
+        trainer = stack.enter_context(_reserved(ranks, for_rank, "PACK"))
+        yield Placement(trainer, servers or stack.enter_context(_reserved(replicas, for_replica, "SPREAD")), device)
+
+
+def beside_trainer(ranks: Sequence[Slot], gpus: Sequence[Sequence[str]], replicas: int, each: int) -> list[Slot]:
+    """For colocated servers: each on the `gpus` of `each` neighbouring ranks of one node."""
+    nodes = itertools.groupby(zip(ranks, gpus, strict=True), lambda pair: pair[0].node)
+    blocks = [
+        block for _, pairs in nodes for block in itertools.batched(pairs, each, strict=False) if len(block) == each
+    ]
+    if len(blocks) < replicas:
+        raise InputError(
+            f"the trainer's nodes have room for {len(blocks)} colocated engines of {each} GPUs, not {replicas}: "
+            "lower rollout.gpus or rollout.replicas"
+        )
+    return [
+        Slot(block[0][0].node, block[0][0].options | {"num_gpus": 0}, tuple(gpu for _, own in block for gpu in own))
+        for block in blocks[:replicas]
+    ]
+
+
+def _check_room_for_servers(gpus: int, ranks: int, replicas: int, each: int) -> None:
+    if gpus < ranks + replicas * each:
+        raise InputError(
+            f"the run needs {ranks} GPUs for the trainer and {replicas * each} for SGLang, and the cluster has {gpus}: "
+            + ("add nodes, or set rollout.colocate=true" if ranks and each else "add nodes")
+        )
+    if each > (most := max(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"])):
+        raise InputError(f"rollout.gpus is {each}, and no node has more than {most}: lower it")
 
 
 def _gpu_shares(gpus: int, ranks: int, replicas: int) -> tuple[float, float]:

@@ -53,6 +53,9 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
         "run_dir": absolute(recipe.run_dir),
         "model": recipe.model.model_copy(update={"base": base, "warm_start": absolute(recipe.model.warm_start)}),
     }
+    sglang = recipe.rollout.sglang
+    paths = {"python": absolute(sglang.python), "adapter_dir": absolute(sglang.adapter_dir)}
+    changes["rollout"] = recipe.rollout.model_copy(update={"sglang": sglang.model_copy(update=paths)})
     if recipe.sft:
         changes["sft"] = recipe.sft.model_copy(update={"data": absolute(recipe.sft.data)})
     if recipe.env and ".py:" in recipe.env.id:
@@ -78,4 +81,6 @@ def _explain(problem: Any) -> str:
         return f"  {key} is not a recipe key: correct it or remove it"
     if problem["type"] == "missing":
         return f"  {key} is required: add it"
+    if key.startswith("rollout.sglang") or (key and isinstance(problem["input"], dict)):  # It may hold a server's key.
+        return f"  {key}: {message}"
     return f"  {key} is {problem['input']!r}: {message}" if key else f"  {message}"

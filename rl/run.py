@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rl.actors import RemoteTrainer, Rollouts
+from rl.actors import RemoteTrainer
 from rl.display import StepDisplay
 from rl.evaluation import evaluation_metrics, film_best, play_evaluation
 from rl.run_folder import Row, RunFolder
 from rl.schema import Recipe, Stage
 from rl.steps import has_reached_target, steps_left
+from rollout.engine import EngineDown
+from rollout.rollouts import Rollouts
 
 log = logging.getLogger("nibble")
 
@@ -49,7 +51,23 @@ class Run:
     def timing(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._timings[f"perf/{name}_time"] = time.perf_counter() - start
+        key = f"perf/{name}_time"
+        self._timings[key] = self._timings.get(key, 0.0) + time.perf_counter() - start
+
+    @contextmanager
+    def saved_if_engines_are_lost(self) -> Iterator[None]:
+        """Their loss shows only when episodes are needed, and the trainer is then as the last recorded step left it."""
+        try:
+            yield
+        except EngineDown as error:
+            if not self.folder.rows:
+                raise
+            stage, step = self.folder.rows[-1]["stage"], self.folder.rows[-1]["step"]
+            if not (saved := self.folder.checkpoint) or (saved.stage, saved.step) != (stage, step):
+                self.folder.save_checkpoint(stage, step, self._trainer.save)
+            raise EngineDown(
+                f"{error}\nThe run is saved at {stage} step {step}, and the same command goes on"
+            ) from None
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
         """Log the step. The last of a stage is evaluated first, so that a checkpoint never lacks its line."""
@@ -63,7 +81,12 @@ class Run:
         self._is_stage_over = self._reaches_target(row) or step == steps
         if self._is_stage_over and self._rollouts and self._recipe.evaluates:
             self._rollouts.publish(self._trainer, f"{stage}-{step}")
-            row |= self._evaluate(self._rollouts)
+            try:
+                row |= self._evaluate(self._rollouts)
+            except EngineDown:  # The step is worth saving without its evaluation.
+                self.folder.append(row)
+                self._track(row)
+                raise
         self.folder.append(row)
         self._track(row)
         if self._is_stage_over or step % self._recipe.checkpoint.every == 0:

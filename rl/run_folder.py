@@ -5,11 +5,12 @@ import json
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
 from policy.errors import InputError
 from policy.files import flush_to_disk, read_versioned, write_versioned
@@ -47,6 +48,7 @@ class RunFolder:
         """Only reads. A recipe whose model differs from the stored run's is refused."""
         self._recipe, self._identity = recipe, model_identity(recipe.model)
         self.path = Path(recipe.run_dir)
+        self.engine_logs = self.path / "engines"
         self.rows: list[Row] = []
         self.run_id = secrets.token_hex(4)
         self.checkpoint: Checkpoint | None = None
@@ -98,7 +100,10 @@ class RunFolder:
         path = self.path / "recipe.yaml"
         if not (self.checkpoint and path.exists()):
             return []
-        return list(_changes(yaml.safe_load(path.read_text()), self._recipe.model_dump(mode="json")))
+        stored = yaml.safe_load(path.read_text())
+        with suppress(ValidationError):  # An older nibble knew fewer keys, which then had their defaults.
+            stored = Recipe.model_validate(stored).model_dump(mode="json")
+        return list(_changes(stored, self._recipe.model_dump(mode="json")))
 
     def write_recipe(self) -> None:
         text = yaml.safe_dump(self._recipe.model_dump(mode="json"), sort_keys=False)

@@ -99,3 +99,12 @@ class Recipe(Section):
         if self.plays and self.env is None:
             raise ValueError("DAPO, and SFT without sft.data, need an environment: set env.id")
         return self
+
+    @model_validator(mode="after")
+    def _colocated_engines_fit_the_ranks(self) -> Self:
+        if self.rollout.colocate and (gpus := self.rollout.replicas * self.rollout.gpus) > self.trainer.ranks:
+            raise ValueError(
+                f"the colocated engines need {gpus} GPUs, and the trainer has {self.trainer.ranks}: "
+                "lower rollout.replicas or rollout.gpus, or raise trainer.ranks"
+            )
+        return self

@@ -1,6 +1,7 @@
 """Between text and token ids. Text is tokenized once, and sampled ids stay as they were sampled."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ class Dialogue:
         if not (folder / "tokenizer.json").is_file():
             raise InputError(f"{folder} has no tokenizer.json: add it, or train only on rows of input_ids and labels")
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+        self._lock = threading.Lock()  # A tokenizer changes its own settings as it encodes.
         configs = [
             read_json(path) for name in ("config", "generation_config") if (path := folder / f"{name}.json").exists()
         ]
@@ -60,10 +62,12 @@ class Dialogue:
         )
 
     def _encode(self, text: str, special_tokens: bool = False) -> Ids:
-        return tuple(self._tokenizer.encode(text, add_special_tokens=special_tokens))
+        with self._lock:
+            return tuple(self._tokenizer.encode(text, add_special_tokens=special_tokens))
 
     def _decode(self, reply: Ids) -> str:
-        return self._tokenizer.decode([token for token in reply if token not in self.stop_ids])
+        with self._lock:
+            return self._tokenizer.decode([token for token in reply if token not in self.stop_ids])
 
 
 def user(text: str) -> Message:

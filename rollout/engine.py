@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from policy.errors import CheckFailed
 from policy.messages import Ids
+
+
+class EngineDown(CheckFailed):
+    """It died or hung. Unlike an engine that is wrong, it may be started again."""
+
+
+class Aborted(Exception):
+    """The episode is no longer wanted. Nothing of it is kept."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,8 @@ class Reply:
 class Engine(Protocol):
     """`adapter` names a loaded version, or is None for the base alone. Any other name is an error."""
 
+    is_bf16: bool
+
     def generate(self, requests: Sequence[Request], sampling: Sampling, adapter: str | None) -> list[Reply]:
         """A reply depends on its request, and on no other in the batch."""
 
@@ -49,3 +60,8 @@ class Engine(Protocol):
 
     def load_stored(self, folder: Path) -> None:
         """Load an adapter folder, as the version that its path names."""
+
+    def keep_only(self, name: str) -> None:
+        """Drop every other version."""
+
+    def close(self) -> None: ...

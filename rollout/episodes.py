@@ -46,7 +46,8 @@ class Episode:
             before = samples.pop() if turn.continues else Sample((), ())
             ids = before.ids + turn.prompt + turn.reply.ids
             targets = before.targets + tuple(range(len(ids) - len(turn.reply.ids), len(ids)))
-            samples.append(Sample(ids, targets, before.engine_logprobs + turn.reply.logprobs, advantage))
+            logprobs, routes = before.engine_logprobs + turn.reply.logprobs, before.routes + turn.reply.routes
+            samples.append(Sample(ids, targets, logprobs, advantage, routes))
         return samples
 
 

@@ -1,7 +1,9 @@
 """Groups of episodes, and DAPO's dynamic sampling."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
+from itertools import batched
 from statistics import fmean
 
 from policy.seeds import derive_seed
@@ -11,6 +13,7 @@ from rollout.settings import GroupSettings
 ENV_SEED_LIMIT = 2**31  # Environments hand their seed to libraries that take no more.
 
 Play = Callable[[Sequence[EpisodeSeeds]], list[Episode]]
+Start = Callable[[Sequence[EpisodeSeeds]], list[Future[Episode]]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Collection:
 
     drawn: tuple[Group, ...]
     kept: tuple[Group, ...]
+    version_lag: int = 0
+    """How many steps older their adapter is than the one that will learn from them."""
 
     def metrics(self) -> dict[str, float]:
         """Over all that was drawn: what was kept leaves out the groups that always win."""
@@ -45,6 +50,7 @@ class Collection:
             "rollout/over_budget_ratio": fmean(episode.is_over_budget for episode in episodes),
             "rollout/constant_groups": fmean(group.is_constant for group in self.drawn),
             "rollout/kept_groups": len(self.kept),
+            "rollout/version_lag": self.version_lag,
             **{f"env/{name}": value for name, value in mean_info(episodes).items()},
         }
 
@@ -53,16 +59,55 @@ def group_seeds(size: int, *purpose: int | str) -> list[EpisodeSeeds]:
     return [EpisodeSeeds(derive_seed(*purpose) % ENV_SEED_LIMIT, derive_seed(*purpose, i)) for i in range(size)]
 
 
+def step_seeds(settings: GroupSettings, seed: int, step: int, numbers: range) -> list[EpisodeSeeds]:
+    """Of these groups of a step, end to end."""
+    return [seeds for number in numbers for seeds in group_seeds(settings.group_size, seed, "dapo", step, number)]
+
+
 def collect_groups(play: Play, settings: GroupSettings, seed: int, step: int) -> Collection:
+    """Groups are taken in the order of their numbers, never of their ends, which would favour short episodes."""
     drawn: list[Group] = []
     kept: list[Group] = []
-    size = settings.group_size
     for _ in range(settings.max_rounds):
-        numbers = range(len(drawn), len(drawn) + settings.groups - len(kept))
-        episodes = play([seeds for number in numbers for seeds in group_seeds(size, seed, "dapo", step, number)])
-        groups = [Group(tuple(episodes[start : start + size])) for start in range(0, len(episodes), size)]
+        episodes = play(step_seeds(settings, seed, step, range(len(drawn), len(drawn) + settings.groups - len(kept))))
+        groups = list(map(Group, batched(episodes, settings.group_size, strict=True)))
         drawn += groups
         kept += [group for group in groups if not (settings.dynamic_sampling and group.is_constant)]
         if len(kept) == settings.groups:
             break
     return Collection(tuple(drawn), tuple(kept))
+
+
+class DrawAhead:
+    """A `play` for `collect_groups` that starts groups before they are asked for. The caller aborts what is left."""
+
+    def __init__(self, start: Start, settings: GroupSettings, seed: int, step: int) -> None:
+        self._start, self._settings, self._step = start, settings, (seed, step)
+        self._episodes: dict[EpisodeSeeds, Future[Episode]] = {}
+
+    def play(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
+        while True:
+            self._add(seeds)
+            running = {future for future in self._episodes.values() if not future.done()}
+            ended = {own: future.result() for own, future in self._episodes.items() if future not in running}
+            if all(own in ended for own in seeds):
+                return [ended[own] for own in seeds]
+            if not self._add(self._spare_seeds(ended)):
+                wait(running, return_when=FIRST_COMPLETED)
+
+    def _spare_seeds(self, ended: dict[EpisodeSeeds, Episode]) -> list[EpisodeSeeds]:
+        """A group that has turned out constant is replaced at once, even while its round goes on."""
+        settings = self._settings
+        if not settings.dynamic_sampling:
+            return []
+        groups = list(batched(self._episodes, settings.group_size, strict=True))
+        constant = sum(
+            Group(tuple(map(ended.__getitem__, group))).is_constant for group in groups if ended.keys() >= {*group}
+        )
+        wanted = min(settings.groups + constant + settings.draw_ahead, settings.groups * settings.max_rounds)
+        return step_seeds(settings, *self._step, range(len(groups), wanted))
+
+    def _add(self, seeds: Sequence[EpisodeSeeds]) -> bool:
+        new = [own for own in seeds if own not in self._episodes]
+        self._episodes.update(zip(new, self._start(new), strict=True))
+        return bool(new)

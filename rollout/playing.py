@@ -58,15 +58,18 @@ class Game:
     def _continued(self, prompt: Ids, turn: Turn, observation: str) -> Ids:
         return prompt + turn.reply.ids + self._dialogue.follow_up(turn.reply.ids, [user(observation)])
 
+    def continued_tokens(self, prompt: Ids) -> int:
+        """The length of the whole turn before, if `prompt` begins with it, and otherwise 0."""
+        before = self._last_prompt + self.turns[-1].reply.ids if self.turns else ()
+        return len(before) if prompt[: len(before)] == before else 0
+
     def take_turn(self, prompt: Ids, reply: Reply, action: str) -> None:
         step = _checked(self.env.step(action), "step", "observation", "reward", "terminated", "truncated", "info")
         observation, reward, terminated, truncated, self._info = step
         if not isinstance(reward, numbers.Real | np.bool_) or not math.isfinite(reward):
             raise InputError(f"the environment's reward for {action!r} is {reward!r}: return a finite number")
-        before = self._last_prompt + self.turns[-1].reply.ids if self.turns else ()
-        continues = bool(before) and prompt[: len(before)] == before
-        added = prompt[len(before) :] if continues else prompt
-        self.turns.append(Turn(self._observation, added, reply, action, float(reward), continues))
+        known = self.continued_tokens(prompt)
+        self.turns.append(Turn(self._observation, prompt[known:], reply, action, float(reward), known > 0))
         self._last_prompt = prompt
         self._observation, self.is_over = observation, bool(terminated or truncated)
 
@@ -86,7 +89,7 @@ def play_out(games: Sequence[Game], player: Player, dialogue: Dialogue, longest_
             live, prompts = list(waiting), list(waiting.values())
             replies = player(live, prompts)
             actions = [dialogue.decode(reply.ids) for reply in replies]
-            list(pool.map(Game.take_turn, live, prompts, replies, actions))
+            list((pool.map if len(games) > 1 else map)(Game.take_turn, live, prompts, replies, actions))
     return [game.episode() for game in games]
 
 

@@ -1,10 +1,14 @@
 """The recipe's `env` and `rollout` sections, and the keys of `dapo` that shape sampling."""
 
+import re
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, model_validator
 
 from policy.settings import Section
+
+API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "NIBBLE_SGLANG_API_KEY", "NIBBLE_SGLANG_ADMIN_KEY"
+_KEY_FLAGS = ("--api-key", "--admin-api-key")
 
 
 class EnvSettings(Section):
@@ -15,6 +19,8 @@ class EnvSettings(Section):
 
 
 class SglangSettings(Section):
+    model_config = ConfigDict(coerce_numbers_to_str=True)  # YAML reads a flag's value as a number.
+
     python: str | None = Field(default=None, min_length=1)
     """The interpreter of SGLang's environment. null is NIBBLE_SGLANG_PYTHON, or else what `make sglang` built."""
     flags: tuple[str, ...] = ()
@@ -29,8 +35,22 @@ class SglangSettings(Section):
     """Seconds without an answer to a request, after which a server counts as hung."""
     start_timeout: float = Field(default=7200, gt=0)
     """Seconds that a server may take to start."""
-    restarts: int = Field(default=3, ge=0)
-    """How often in a row a server that fails is started again."""
+
+    @model_validator(mode="after")
+    def _holds_no_key(self) -> Self:
+        names = [flag.partition("=")[0] for flag in self.flags if flag.startswith("--a")]  # argparse takes any prefix.
+        if any(key.startswith(name) for name in names for key in _KEY_FLAGS) or "@" in "".join(self.urls):
+            raise ValueError(
+                "a recipe is saved and sent to wandb, so it must hold no key. nibble makes the keys of the servers "
+                f"that it launches, and reads those of yours from {API_KEY_VARIABLE} and {ADMIN_KEY_VARIABLE}"
+            )
+        if wrong := [url for url in self.urls if not re.fullmatch(r"https?://[^\s/?#]+(/[^\s?#]*)?", url)]:
+            raise ValueError(f"{wrong[0]!r} is no server's address: write it as http://host:port")
+        if len({url.rstrip("/") for url in self.urls}) < len(self.urls):
+            raise ValueError("urls names a server twice: name each once")
+        if self.urls and self.flags:
+            raise ValueError("with urls nibble launches no server, so flags would do nothing: remove one of them")
+        return self
 
 
 class RolloutSettings(Section):
@@ -50,7 +70,33 @@ class RolloutSettings(Section):
     """The trainer sends each token to the experts that the engine chose."""
     colocate: bool = False
     """SGLang runs on the trainer's GPUs, and gives back its KV cache while the trainer steps."""
+    restarts: int = Field(default=3, ge=0)
+    """How often in a row an engine that dies or hangs is started again."""
     sglang: SglangSettings = SglangSettings()
+
+    @property
+    def launches_servers(self) -> bool:
+        return self.engine == "sglang" and not self.sglang.urls
+
+    @model_validator(mode="before")
+    @classmethod
+    def _samples_the_whole_distribution(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and (cuts := {"top_p", "top_k", "min_p"} & keys.keys()):
+            raise ValueError(
+                f"{min(cuts)} would sample from another distribution than the one in DAPO's ratio: "
+                "remove it, and lower rollout.temperature instead"
+            )
+        return keys
+
+    @model_validator(mode="after")
+    def _options_go_together(self) -> Self:
+        if self.colocate and not self.launches_servers:
+            raise ValueError("colocate is for servers that nibble launches: set rollout.engine=sglang with no urls")
+        if self.colocate and self.overlap:
+            raise ValueError("a colocated engine has no KV cache while the trainer steps: turn off colocate or overlap")
+        if self.engine == "sglang" and (count := len(self.sglang.urls)) not in (0, self.replicas):
+            raise ValueError(f"each replica takes one of rollout.sglang.urls: set rollout.replicas={count}")
+        return self
 
     @model_validator(mode="after")
     def _embedded_has_one_gpu(self) -> Self:
@@ -68,3 +114,5 @@ class GroupSettings(Section):
     """Replace groups whose rewards are all equal, as they teach nothing."""
     max_rounds: int = Field(default=10, ge=1)
     """The most rounds of drawing in a step."""
+    draw_ahead: int = Field(default=1, ge=0)
+    """With SGLang, spare groups that are played before they are known to be needed. They change only the time."""

@@ -1,11 +1,12 @@
 """One rollout replica: an engine, and the environments that it plays."""
 
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
-from policy.devices import model_device, precision_of
 from policy.errors import CheckFailed, InputError
 from policy.messages import AdapterVersion, Ids
 from policy.seeds import derive_seed
@@ -13,32 +14,53 @@ from policy.settings import ModelSettings
 from policy.source import find_source
 from rollout import video
 from rollout.dialogue import Dialogue
-from rollout.embedded import EmbeddedEngine
-from rollout.engine import Engine, Reply, Request, Sampling
+from rollout.engine import Aborted, Engine, Reply, Request, Sampling
 from rollout.environments import TextEnv, make_env
 from rollout.episodes import Episode, EpisodeSeeds
 from rollout.playing import Game, Player, play_out
 from rollout.settings import EnvSettings, RolloutSettings
-from rollout.sync_check import SyncReport, load_and_prove
+from rollout.sglang.site import Site
+from rollout.sync_check import Prover, SyncReport
+
+
+def make_engine(model: ModelSettings, settings: RolloutSettings, site: Site, longest: int) -> Engine:
+    """Each is imported only if it is used: the embedded one brings the kernels."""
+    if settings.engine == "sglang":
+        from rollout.sglang.engine import SglangEngine
+
+        return SglangEngine(model, settings, site, longest)
+    from rollout.embedded import EmbeddedEngine
+
+    return EmbeddedEngine(model)
 
 
 class RolloutWorker:
+    """With SGLang, many threads may `play` at once, and `abort` may be called meanwhile."""
+
     def __init__(
-        self, model: ModelSettings, env: EnvSettings, settings: RolloutSettings, token_budget: int | None = None
+        self,
+        model: ModelSettings,
+        env: EnvSettings,
+        settings: RolloutSettings,
+        token_budget: int | None = None,
+        site: Site | None = None,
     ) -> None:
-        """No prompt and its reply are longer than `token_budget`."""
+        """No prompt and its reply are longer than `token_budget`, which only the embedded engine can do without."""
         self._longest_prompt = math.inf if token_budget is None else token_budget - settings.max_tokens
-        self._env_settings, self._history = env, settings.history
-        self._is_bf16 = precision_of(model.dtype, model_device().type).activations.itemsize == 2
-        self._envs: list[TextEnv] = [make_env(env)]  # A bad environment shows before the long load.
+        self._env_settings, self._settings = env, settings
+        self._first_env = make_env(env)  # A bad environment shows before the long load.
+        self._idle_envs, self._envs_lock = [self._first_env], threading.Lock()
         self._dialogue = Dialogue(find_source(model.base, model.layers).folder)
         self._sampling = Sampling(settings.temperature, settings.max_tokens, self._dialogue.stop_ids)
-        self.engine: Engine = EmbeddedEngine(model)
+        self.engine: Any = make_engine(model, settings, site or Site(), token_budget or 0)
+        self._prover, self._aborts = Prover(self.engine), 0
         self._proved: str | None = None
 
     def receive(self, version: AdapterVersion, shards: Iterable[bytes]) -> SyncReport:
+        """Call it once the last episode of the version before has ended."""
         self._proved = None
-        report = load_and_prove(self.engine, version, shards, self._is_bf16)
+        report = self._prover.load_and_prove(version, shards)
+        self.engine.keep_only(version.name)
         self._proved = version.name
         return report
 
@@ -50,30 +72,67 @@ class RolloutWorker:
     def play(self, seeds: Sequence[EpisodeSeeds], adapter: str) -> list[Episode]:
         if adapter != self._proved:
             raise CheckFailed(f"the engine was asked to play with adapter {adapter}, which it has not proved")
+        aborts = self._aborts
 
         def ask_engine(games: Sequence[Game], prompts: Sequence[Ids]) -> list[Reply]:
-            turn_seeds = (derive_seed(game.seeds.sampling, len(game.turns)) for game in games)
-            return self.engine.generate(list(map(Request, prompts, turn_seeds)), self._sampling, adapter)
+            if self._aborts != aborts:
+                raise Aborted
+            return self.engine.generate(list(map(self._request, games, prompts)), self._sampling, adapter)
 
         return self._play(seeds, ask_engine)
 
+    def play_one(self, seeds: EpisodeSeeds, adapter: str) -> Episode:
+        return self.play([seeds], adapter)[0]
+
+    def abort(self) -> None:
+        """Every `play` in progress raises `Aborted`."""
+        self._aborts += 1
+        self.engine.abort()
+
+    def release_cache(self) -> None:
+        self.engine.release_cache()
+
+    def resume_cache(self) -> None:
+        self.engine.resume_cache()
+
     def demonstrate(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
         """Episodes of the environment's teacher."""
-        if not callable(getattr(self._envs[0].unwrapped, "teacher", None)):
+        if not callable(getattr(self._first_env.unwrapped, "teacher", None)):
             raise InputError(f"{self._env_settings.id} has no teacher() to record: set sft.data, or sft.steps=0")
         return self._play(seeds, lambda games, _: [self._ask_teacher(game.env) for game in games])
 
     def can_film(self) -> bool:
-        return video.can_film(self._envs[0])
+        return video.can_film(self._first_env)
 
     def film(self, episode: Episode) -> bytes:
         with closing(make_env(self._env_settings, render_mode="rgb_array")) as env:
             return video.film(env, episode)
 
+    def close(self) -> None:
+        self.engine.close()
+
+    def _request(self, game: Game, prompt: Ids) -> Request:
+        # Of the turn before, only the last token has not yet been through the model.
+        routes_from = max(game.continued_tokens(prompt) - 1, 0) if self._settings.routing_replay else None
+        return Request(prompt, derive_seed(game.seeds.sampling, len(game.turns)), routes_from)
+
     def _play(self, seeds: Sequence[EpisodeSeeds], player: Player) -> list[Episode]:
-        self._envs += [make_env(self._env_settings) for _ in range(len(seeds) - len(self._envs))]
-        games = [Game(env, own, self._dialogue, self._history) for env, own in zip(self._envs, seeds, strict=False)]
-        return play_out(games, player, self._dialogue, self._longest_prompt)
+        with self._borrowed_envs(len(seeds)) as envs:
+            games = [
+                Game(env, own, self._dialogue, self._settings.history) for env, own in zip(envs, seeds, strict=True)
+            ]
+            return play_out(games, player, self._dialogue, self._longest_prompt)
+
+    @contextmanager
+    def _borrowed_envs(self, count: int) -> Iterator[list[TextEnv]]:
+        with self._envs_lock:  # Constructors, too, run one at a time.
+            self._idle_envs += [make_env(self._env_settings) for _ in range(count - len(self._idle_envs))]
+            envs, self._idle_envs = self._idle_envs[:count], self._idle_envs[count:]
+        try:
+            yield envs
+        finally:
+            with self._envs_lock:
+                self._idle_envs[:0] = envs
 
     def _ask_teacher(self, env: TextEnv) -> Reply:
         text, limit = env.unwrapped.teacher(), self._sampling.max_tokens  # type: ignore[attr-defined]

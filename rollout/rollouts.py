@@ -1,0 +1,116 @@
+"""What the run asks of its replicas, which all play with one adapter version."""
+
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from operator import methodcaller
+from pathlib import Path
+from typing import Any
+
+from policy.errors import CheckFailed
+from policy.settings import Target
+from rollout.engine import EngineDown
+from rollout.episodes import Episode, EpisodeSeeds
+from rollout.fleet import Fleet, Replica, all_results
+from rollout.groups import Collection, DrawAhead, collect_groups
+from rollout.settings import GroupSettings, RolloutSettings
+from rollout.sync_check import SyncReport
+
+log = logging.getLogger("nibble")
+
+
+class Rollouts:
+    """The embedded engine plays a batch of episodes in lockstep. On SGLang, each episode goes at its own pace."""
+
+    def __init__(self, launch: Callable[[int], Replica], settings: RolloutSettings) -> None:
+        """`launch` gives a handle with the methods of `RolloutWorker`."""
+        self._settings, self._in_lockstep = settings, settings.engine == "embedded"
+        capacity = 1 if self._in_lockstep else settings.sglang.concurrency
+        self._fleet = Fleet(launch, settings.replicas, capacity, settings.restarts)
+        self._version: str | None = None
+        self._has_made_room = False
+
+    @property
+    def workers(self) -> list[Any]:
+        """Those that serve."""
+        return self._fleet.replicas
+
+    def publish(self, trainer: Any, name: str) -> None:
+        """Returns once every engine that serves has proved that it holds the trainer's adapter."""
+        self._take_room_back(trainer)
+        if name == self._version:
+            return
+        if weak := next((report for report in self._sync(trainer, name) if not report.is_conclusive), None):
+            log.info(
+                f"adapter {name} moves the probe by {weak.effect:.1g}, which is within the noise "
+                f"({weak.tolerance:.1g}), so only its checksum was proved"
+            )
+
+    def prove_targets(self, trainer: Any, targets: Sequence[Target]) -> None:
+        """Show with a large adapter for each target alone that the engines apply it. This replaces the trainer's."""
+        for target in targets:
+            trainer.load_canary((target,))
+            reports = self._sync(trainer, f"canary-{target}")
+            if self._fleet.last_loss:  # Restarted, it would serve without having proved every target.
+                raise EngineDown(f"{self._fleet.last_loss}\nThat was while it proved LoRA on {target}")
+            for report in reports:
+                if not report.is_conclusive:
+                    raise CheckFailed(
+                        f"a large adapter on {target} moves log-probabilities by only {report.effect:.2g}, within the "
+                        f"noise of {report.tolerance:.2g}, so it cannot be proved: leave it out of model.lora.targets"
+                    )
+
+    def load_stored(self, folder: Path) -> None:
+        self._version = str(folder)
+        self._fleet.sync(methodcaller("load_stored", folder))
+
+    def make_room(self) -> None:
+        """Colocated engines give back their KV caches, until the next `publish`."""
+        if self._settings.colocate:
+            self._fleet.on_all_once_settled(methodcaller("release_cache"))
+            self._has_made_room = True
+
+    def collect(self, settings: GroupSettings, seed: int, step: int) -> Collection:
+        if self._in_lockstep:  # A spare group would slow the batch, and could not be taken out of it.
+            return collect_groups(self.play, settings, seed, step)
+        groups = collect_groups(DrawAhead(self._start, settings, seed, step).play, settings, seed, step)
+        self._fleet.abort()
+        return groups
+
+    def play(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
+        return self._spread("play", seeds, self._version) if self._in_lockstep else all_results(self._start(seeds))
+
+    def demonstrate(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
+        return self._spread("demonstrate", seeds)
+
+    def can_film(self) -> bool:
+        return self._fleet.start([methodcaller("can_film")])[0].result()
+
+    def film(self, episode: Episode) -> bytes:
+        return self._fleet.start([methodcaller("film", episode)])[0].result()
+
+    def close(self) -> None:
+        self._fleet.close()
+
+    def _take_room_back(self, trainer: Any) -> None:
+        if self._has_made_room:
+            trainer.release_memory()
+            self._fleet.on_all(methodcaller("resume_cache"))
+            self._has_made_room = False
+
+    def _sync(self, trainer: Any, name: str) -> list[SyncReport]:
+        self._version = None
+        reports = self._fleet.sync(methodcaller("receive", *trainer.put_adapter(name)))
+        self._version = name
+        return reports
+
+    def _start(self, seeds: Sequence[EpisodeSeeds]) -> list[Future[Episode]]:
+        """An episode is one task, so all its turns go to one server, which has the earlier ones in its cache."""
+        return self._fleet.start([methodcaller("play_one", own, self._version) for own in seeds])
+
+    def _spread(self, method: str, seeds: Sequence[EpisodeSeeds], *args: Any) -> list[Episode]:
+        """Each replica takes an unbroken share, which keeps a group's episodes and their prompts together."""
+        shares = itertools.batched(seeds, -(-len(seeds) // self._settings.replicas), strict=False)
+        played = all_results(self._fleet.start([methodcaller(method, share, *args) for share in shares]))
+        return [episode for episodes in played for episode in episodes]

@@ -1,0 +1,143 @@
+"""The engine that is an SGLang server, launched here or run by the user."""
+
+import itertools
+import shutil
+import tempfile
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from policy.adapter import Adapter
+from policy.adapter_files import read_adapter
+from policy.base import Base
+from policy.devices import precision_of
+from policy.errors import CheckFailed, InputError
+from policy.messages import Ids
+from policy.prepare import prepare_base
+from policy.settings import ModelSettings
+from rollout.engine import Aborted, EngineDown, Reply, Request, Sampling
+from rollout.settings import RolloutSettings
+from rollout.sglang import replies
+from rollout.sglang.client import Client, Refused
+from rollout.sglang.flags import server_environment, server_flags
+from rollout.sglang.inspection import inspect_server
+from rollout.sglang.server import Server, find_python
+from rollout.sglang.site import Site
+from rollout.sglang.versions import Versions
+
+_ATTEMPTS = 3
+_KV_CACHE = {"tags": ["kv_cache"]}
+
+
+class SglangEngine:
+    """Many threads may generate at once. `model.device` must not be `auto`."""
+
+    def __init__(self, model: ModelSettings, settings: RolloutSettings, site: Site, longest: int) -> None:
+        """No prompt and its reply are longer than `longest`."""
+        self._model, self._options, self._base = model, settings.sglang, Base(prepare_base(model))
+        self._outline = Adapter.of(self._base, model, precision_of(model.dtype, model.device).adapter, "meta")
+        self._in_flight: dict[str, Event] = {}  # Each request's id, and whether we have aborted it.
+        self._numbers = itertools.count()
+        with ExitStack() as stack:
+            self._folder = _private_folder(self._options.adapter_dir)
+            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            if self._options.urls:
+                self._client = Client(self._options.urls[site.index], site.keys, self._options)
+                self._client.wait_until_ready(self._options.start_timeout)
+            else:
+                server = self._launch(settings, site, longest)
+                stack.callback(server.stop)
+                self._client = Client(server.url, server.keys, self._options)
+                self._client.wait_until_ready(self._options.start_timeout, server.check_running)
+                stack.callback(self._own_log.unlink, missing_ok=True)
+            stack.callback(self._client.close)
+            self.is_bf16 = inspect_server(self._client, model.lora, settings).get("dtype") not in ("float32", "float")
+            self._versions = Versions(self._client, self._folder, self._base, self._outline)
+            self._resources = stack.pop_all()
+
+    def _launch(self, settings: RolloutSettings, site: Site, longest: int) -> Server:
+        on_gpu, source, spec = self._model.device == "cuda", self._base.source, self._outline.spec
+        flags = server_flags(source, spec, self._model, settings, on_gpu, longest, site.cache_tokens)
+        python = find_python(self._options.python)
+        return Server(python, flags, server_environment(on_gpu), self._folder, site.log or self._own_log)
+
+    @property
+    def _own_log(self) -> Path:
+        """Outside a run. It is kept only if the server fails to start."""
+        return self._folder.with_suffix(".log")
+
+    def load_adapter(self, name: str, shards: Iterable[bytes]) -> str:
+        return self._versions.load(name, shards)
+
+    def load_stored(self, folder: Path) -> None:
+        adapter = Adapter(self._base, self._outline.spec, self._outline.dtype)
+        adapter.load(read_adapter(folder), f"adapter {folder}")
+        self.load_adapter(str(folder), adapter.shards())
+
+    def keep_only(self, name: str) -> None:
+        self._versions.keep_only(name)
+
+    def score(self, ids: Ids, adapter: str | None) -> list[float]:
+        return replies.read_scores(self._ask(replies.scoring_body(ids), adapter), ids)
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling, adapter: str | None) -> list[Reply]:
+        def reply(request: Request) -> Reply:
+            answer = self._ask(replies.generation_body(request, sampling), adapter)
+            return replies.read_reply(answer, request, sampling, self._base)
+
+        with ThreadPoolExecutor(self._options.concurrency) as pool:
+            return list((pool.map if len(requests) > 1 else map)(reply, requests))
+
+    def abort(self) -> None:
+        """Only our own requests: the user's server may have others."""
+        for request_id, aborted in list(self._in_flight.items()):
+            if not aborted.is_set():
+                aborted.set()
+                self._client.call("/abort_request", {"rid": request_id})
+
+    def release_cache(self) -> None:
+        self._client.call("/release_memory_occupation", _KV_CACHE)
+
+    def resume_cache(self) -> None:
+        self._client.call("/resume_memory_occupation", _KV_CACHE)
+
+    def close(self) -> None:
+        with self._resources, suppress(CheckFailed, InputError):
+            if self._options.urls:  # The user's server lives on.
+                self._versions.keep_only(None)
+
+    def _ask(self, body: dict[str, Any], adapter: str | None) -> dict[str, Any]:
+        """An answer that was not aborted. What the server aborts of its own accord is asked again."""
+        if not 0 <= min(body["input_ids"]) <= max(body["input_ids"]) < self._base.config.vocab_size:
+            raise InputError("a prompt has an id outside the base's vocabulary: use the base's own tokenizer")
+        version = None if adapter is None else self._versions[adapter]
+        for _ in range(_ATTEMPTS):
+            request_id = f"{self._folder.name}.{next(self._numbers)}."  # The server aborts by prefix.
+            self._in_flight[request_id] = aborted = Event()
+            try:
+                answer = self._client.call(
+                    "/generate", body | {"rid": request_id, "lora_path": version and version.served_name}
+                )
+            except Refused as error:
+                if version and version.has_answered and "never been loaded" in str(error):
+                    raise EngineDown(f"the server has lost adapter {adapter}, so it must have restarted") from None
+                raise
+            finally:
+                del self._in_flight[request_id]
+            if aborted.is_set():
+                raise Aborted
+            if version:
+                version.has_answered = True
+            if (reason := answer["meta_info"]["finish_reason"])["type"] != "abort":
+                return answer
+        raise EngineDown(f"the server aborted a request {_ATTEMPTS} times: {reason.get('message')}")
+
+
+def _private_folder(parent: str | None) -> Path:
+    try:
+        return Path(tempfile.mkdtemp(prefix="nibble-adapters-", dir=parent))
+    except OSError as error:
+        raise InputError(f"cannot write to rollout.sglang.adapter_dir ({error}): name a folder that exists") from None
