@@ -9,8 +9,8 @@ from rollout.settings import RolloutSettings
 
 LORA_SLOTS = 3
 """Two versions of the adapter, and the base, which takes a slot too."""
-PREFILL_TOKENS = 8192
-"""In one pass on a GPU. SGLang would choose by the GPU's size, and the plan has to know."""
+PREFILL_TOKENS = 4096
+"""In one pass on a GPU. A turn adds few tokens to a cached prefix, so memory is better spent on the cache."""
 PAGE_TOKENS = 64
 """The largest unit in which the KV cache is handed out, which is sparse attention's."""
 
@@ -46,9 +46,10 @@ def server_flags(
         *("--max-running-requests", str(rollout.sglang.concurrency)),
         *("--sampling-defaults", "openai"),  # Not the model's generation_config.json, which may ask for a top-p.
         *("--log-level", "warning"),  # At info, each request and each prefill writes a line.
+        *("--grammar-backend", "none"),
         "--skip-tokenizer-init",  # It still stops at the request's ids and the configs', which are among those.
     ]
-    if in_bf16:  # Left alone, it is FP8 where the checkpoint asks for that, and for sparse attention on Blackwell.
+    if in_bf16 and on_gpu:  # Left alone, it is FP8 if the checkpoint asks, and for sparse attention on Blackwell.
         flags += ["--kv-cache-dtype", "bfloat16"]
     if base.scheme.kind == "modelopt":
         flags += ["--quantization", "modelopt_fp4"]
@@ -69,13 +70,14 @@ def server_environment(on_gpu: bool) -> dict[str, str]:
     everywhere = {
         "SGLANG_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",  # A server's ranks are on one node.
+        "HF_HUB_OFFLINE": "1",  # It reads only folders. A path that is gone would be tried as a hub id.
         "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",  # The trainer's are after the temperature.
-        "SGLANG_MAX_NEW_TOKENS_LIMIT": "0",  # None.
+        "SGLANG_MAX_NEW_TOKENS_LIMIT": "0",  # No limit but the request's.
         # The margin, or the token budget, may pass the model's positions. The rotation goes on, as the trainer's does.
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
     }
     if not on_gpu:
-        return everywhere | {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_PLUGINS": "nibble_cpu"}
+        return everywhere | {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_PLUGINS": "nibble_cpu", "OMP_NUM_THREADS": "1"}
     return everywhere | {
         "NCCL_SOCKET_IFNAME": "lo",
         "SGLANG_USE_CPU_ENGINE": "0",
@@ -146,4 +148,6 @@ def _cpu_flags(cache_tokens: int) -> list[str]:
         *("--lora-backend", "torch_native"),
         *("--max-total-tokens", str(cache_tokens)),
         "--sleep-on-idle",
+        "--disable-overlap-schedule",
+        "--skip-server-warmup",
     ]

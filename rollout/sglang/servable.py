@@ -49,6 +49,11 @@ def check_servable(model: ModelSettings, rollout: RolloutSettings, on_gpu: bool)
             _check_marlin_tiles(model.base, config, rollout.gpus)
         if scheme.kind == "fp8" and not is_quantized_here:
             _check_fp8_blocks(model.base, config, scheme, rollout.gpus)
+    elif is_launched and scheme.kind in ("compressed-tensors", "fp8") and not is_quantized_here:
+        raise InputError(
+            f"on a CPU, SGLang reads only plain floats and ModelOpt's NVFP4, and {model.base} is stored as "
+            f"{scheme.kind}: name another checkpoint, or {_EMBEDDED}"
+        )
     if on_marlin and not is_quantized_here:
         _check_global_scales(find_source(model.base, model.layers))
 
@@ -175,7 +180,7 @@ def _check_global_scales(source: Source) -> None:
 
 
 def _read_scalars(source: Source, names: set[str]) -> dict[str, float]:
-    scalars = {}
+    scalars: dict[str, float] = {}
     for path in source.files:
         with open_tensors(path, "numpy") as file:
             headers = {name: file.get_slice(name) for name in names.intersection(file.keys())}

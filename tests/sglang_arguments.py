@@ -1,0 +1,75 @@
+"""Runs in SGLang's environment: puts command lines through its parsing, resolution and checks, as if on a GPU.
+
+Reads `{label: [capability, flags]}` from stdin, and writes what became of each to the file that it is given.
+"""
+
+import argparse
+import contextlib
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from sglang.srt.arg_groups import memory_hook
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+from sglang.srt.environ import envs
+from sglang.srt.managers.utils import get_request_length_limits
+from sglang.srt.plugins import GENERAL_PLUGINS_GROUP, load_plugins_by_group
+from sglang.srt.runtime_context import override_platform
+from sglang.srt.server_args import ServerArgs, prepare_server_args
+
+_MEBIBYTES = {9: 143_771, 10: 183_359}  # An H200 and a B200.
+
+
+@contextlib.contextmanager
+def gpu(major):
+    facts = dict(is_cuda=True, has_flashinfer=True, has_amx=False, device_sm=10 * major, device_capability=(major, 0))
+    facts |= dict.fromkeys(("is_sm90", "is_hopper_with_cuda_12_3"), major == 9)
+    facts |= dict.fromkeys(("is_sm100", "is_sm100_or_sm110", "is_blackwell"), major == 10)
+    with (
+        override_platform(**facts),
+        mock.patch("sglang.srt.utils.is_cuda", return_value=True),  # It decides on CUDA graphs for prefills.
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=(major, 0)),
+        mock.patch.object(memory_hook, "get_device_memory_capacity", return_value=_MEBIBYTES[major]),
+        mock.patch.dict("os.environ"),  # Resolution sets variables.
+    ):
+        yield
+
+
+def resolved(flags):
+    try:
+        arguments = prepare_server_args(flags)
+        arguments.resolve_once()
+        arguments.check_server_args()
+    except (Exception, SystemExit) as error:
+        return {"error": repr(error)}
+    view, model = resolving_view(arguments), model_config_of(arguments)
+    return {key: getattr(view, key) for key in arguments.resolved_dict() if hasattr(view, key)} | {
+        "graphs": [view.cuda_graph_config.prefill.backend, view.cuda_graph_config.decode.backend],
+        "longest_prompt": get_request_length_limits(
+            model.context_len, view.max_total_tokens or sys.maxsize, dllm_block_size=0, num_reserved_tokens=0
+        )[1],
+        "model_quantization": model.quantization,
+        "indexer_rope_interleave": getattr(model.hf_config, "indexer_rope_interleave", None),
+        "dense_shortcut_up_to": envs.SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD.get(),
+    }
+
+
+def main():
+    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+    found = {
+        "options": list(parser._option_string_actions),
+        "variables": [name for name in dir(envs) if name.startswith("SGLANG_")],
+        "plugins": list(load_plugins_by_group(GENERAL_PLUGINS_GROUP)),
+    }
+    for label, (major, flags) in json.load(sys.stdin).items():
+        with gpu(major):
+            found[label] = resolved(flags)
+    Path(sys.argv[1]).write_text(
+        json.dumps(found, default=lambda one: sorted(one) if isinstance(one, set) else str(one))
+    )
+
+
+if __name__ == "__main__":
+    main()
