@@ -19,7 +19,7 @@ dapo:
   group_size: 16
 trainer:
   ranks: 8
-  tp: 8  # At TP4, the trainer's step leaves no room for the engine's weights.
+  tp: 8  # The two-node recipe's layout needs 20 GB more, which the engine has taken.
   ep: 8
   token_budget: 32768  # Mario's 400 turns, at up to 80 tokens each.
 rollout:

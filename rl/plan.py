@@ -20,6 +20,7 @@ _MOST_TOKENS = 2**31
 _MOST_RANKS = 128
 _NODE_GPUS = 8  # Tensor parallelism is not offered across nodes.
 _SUGGESTIONS = 3
+_FILLED = 0.95  # How full a colocated KV cache makes a GPU. The rest is for what the estimates miss.
 _BEFORE_HOPPER = ("A100", "A100-40GB", "L40S")
 
 log = logging.getLogger("nibble")
@@ -49,9 +50,9 @@ class _Planner:
         episodes = max(recipe.eval.episodes, recipe.dapo.groups * recipe.dapo.group_size if recipe.dapo else 1)
         is_sglang = recipe.rollout.engine == "sglang"
         self._shares_if_short = not is_sglang
-        is_attached = is_sglang and bool(recipe.rollout.sglang.urls)  # Such servers are on the user's own machines.
+        is_attached = is_sglang and not recipe.rollout.launches_servers  # They are on the user's own machines.
         self._replicas = recipe.rollout.replicas if recipe.plays and not is_attached else 0
-        self._is_colocated = is_sglang and recipe.rollout.colocate and self._machine.on_gpu and self._replicas > 0
+        self._is_colocated = recipe.rollout.colocate and self._machine.on_gpu and self._replicas > 0
         has_experts = any(len(shape) == 3 for shape in self._outline.model.shapes.values())
         if is_sglang and self._replicas and has_experts and self._machine.name in _BEFORE_HOPPER:
             raise InputError(
@@ -97,7 +98,7 @@ class _Planner:
 
     def _cache_tokens(self, layout: Layout, tokens: int, recompute: bool) -> int:
         others = self._colocation(layout, tokens, recompute, cache_tokens=0).playing.total_bytes
-        return self._engine.cache_tokens_in(self._machine.capacity - others, tokens)
+        return self._engine.cache_tokens_in(int(_FILLED * self._machine.capacity) - others, tokens)
 
     def _stages(self, layout: Layout, tokens: int, recompute: bool) -> list[RankMemory]:
         return [self._ranks.memory(layout, stage, tokens, recompute) for stage in range(layout.pp)]

@@ -11,7 +11,7 @@ from transformers import GlmMoeDsaConfig
 
 from policy.prepare import prepare_base
 from policy.sparse_attention import working_bytes
-from rl.memory import activations, engines, machine
+from rl.memory import activations, colocation, engines, machine
 from rl.memory.outline import outline_of
 from rl.memory.ranks import Ranks
 from rl.plan import check_fits
@@ -22,8 +22,10 @@ from tests.ranks import on_ranks
 from tests.stock_models import make_stock, with_peft
 from trainer import vocabulary
 from trainer.layout import Layout
+from trainer.trainer import PROBE_TOKENS
 
 GB = 10**9
+TOKEN_BYTES = 78 * (512 + 64) * 2 + 21 * (128 + 4)  # In SGLang's cache: bf16 latents, and FP8 index keys with a scale.
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,10 @@ def flagship(glm, *overrides):
     return plan("glm-5.2-mario", f"model.base={glm}", *overrides)
 
 
+def one_node(glm, *overrides):
+    return plan("glm-5.2-mario-one-node", f"model.base={glm}", *overrides)
+
+
 def test_the_flagship_fits_8_b200s_up_to_the_length_that_is_named(glm):
     found = flagship(glm)
     assert (found["parameters"], found["fits"], found["capacity_bytes"]) == (743_377_000_704, True, 180 * GB)
@@ -59,7 +65,62 @@ def test_what_grows_with_the_length_is_as_counted_by_hand(glm):
     found = flagship(glm, "trainer.token_budget=10240")
     assert found["trainer"]["selection_bytes"] == 21 * (10240 - 2048) * 2048 * 4
     assert found["trainer"]["activation_bytes"] == 79 * 10240 // 4 * 6144 * 2
-    assert found["engine"]["kv_cache_bytes"] == 10240 * (78 * (512 + 64) + 21 * 128) * 2
+    assert found["engine"]["kv_cache_bytes"] == (10240 + 3 * 64) * TOKEN_BYTES  # With SGLang's margins, in pages.
+
+
+@pytest.mark.parametrize(("targets", "experts"), [("[experts]", "shared_outer"), ("[mlp]", "per_expert")])
+def test_sglang_has_three_slots_for_every_kind_of_mlp(glm, targets, experts):
+    found = flagship(glm, f"model.lora={{rank: 16, experts: shared_outer, targets: {targets}}}")
+    plain = 3 * (3 * 6144 + 3 * 12288 // 8) + 75 * (3 * 6144 + 3 * 2048 // 8)
+    routed = 75 * (3 * 6144 * (1 if experts == "shared_outer" else 256) + 256 * 3 * 2048 // 8)
+    assert found["engine"]["adapter_bytes"] == 3 * 16 * (plain + routed) * 2
+
+
+def test_one_node_holds_both_phases_and_gives_the_rest_to_the_cache(glm):
+    found = one_node(glm)
+    trainer, engine, stepping, playing = found["trainer"], found["engine"], *found["colocation"].values()
+    assert found["fits"] and found["needed_bytes"] == stepping["total_bytes"]
+    assert stepping["total_bytes"] == trainer["total_bytes"] + engine["total_bytes"] - engine["kv_cache_bytes"]
+    held = sum(trainer[f"{row}_bytes"] for row in ("base", "adapter", "gradient", "optimizer", "sync"))
+    assert playing["trainer_bytes"] == pytest.approx(held + 6 * GB, rel=0.01)  # With CUDA and NCCL.
+    assert playing["engine_bytes"] == engine["total_bytes"]
+    assert engine["kv_cache_bytes"] == found["cache_tokens"] * TOKEN_BYTES
+    assert 0 <= 0.95 * 180 * GB - playing["total_bytes"] < 64 * TOKEN_BYTES
+    assert found["cache_tokens"] >= 16 * 32768 // 2  # As the recipe says.
+
+    longest = found["longest_episode"]
+    assert one_node(glm, f"trainer.token_budget={longest}")["fits"]
+    assert not one_node(glm, f"trainer.token_budget={longest + 1}")["fits"]
+    table = nibble_command("plan", "glm-5.2-mario-one-node", f"model.base={glm}").stdout
+    assert all(words in table for words in ("the trainer steps", "the engine plays", f"{found['cache_tokens']:,}"))
+
+
+def test_the_two_node_layout_is_too_large_to_colocate(glm):
+    found = flagship(glm, "rollout.colocate=true")
+    assert not found["fits"] and found["layouts_that_fit"]
+    for layout in found["layouts_that_fit"]:
+        assert flagship(glm, "rollout.colocate=true", *(f"trainer.{key}={n}" for key, n in layout.items()))["fits"]
+    table = nibble_command("plan", "glm-5.2-mario", f"model.base={glm}", "rollout.colocate=true").stdout
+    assert "With rollout.colocate=false" in table
+
+
+def test_a_colocated_cache_is_no_larger_than_its_episodes_can_fill(glm):
+    assert one_node(glm, "trainer.token_budget=1024")["cache_tokens"] == 16 * (1024 + 3 * 64)
+
+
+def test_only_colocation_on_a_gpu_fixes_the_cache(glm):
+    for found in (flagship(glm), one_node(glm, "model.device=cpu")):
+        assert found["cache_tokens"] is found["colocation"] is None
+
+
+def test_attached_servers_take_none_of_our_memory(glm):
+    found = flagship(glm, "rollout.gpus=1", "rollout.sglang.urls=[http://127.0.0.1:1]")
+    assert found["engine"] is None and found["needed_bytes"] == found["trainer"]["total_bytes"]
+
+
+def test_a_gpu_on_which_sglang_has_no_expert_lora_is_refused(glm):
+    error = nibble_command("plan", "glm-5.2-mario", f"model.base={glm}", "plan.gpu=A100", status=2).stderr
+    assert "Hopper and Blackwell" in error
 
 
 def test_the_layouts_that_are_offered_fit(glm):
@@ -113,12 +174,6 @@ def test_a_run_that_is_too_large_is_refused_with_only_its_config_fetched(glm, tm
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("command", ["train", "eval"])
-def test_sglang_is_refused_before_anything_is_fetched(command, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *args, **keys: pytest.fail("a download"))
-    assert "can plan but not run" in nibble_command(command, "glm-5.2-mario", status=2).stderr
-
-
 def test_a_host_that_is_too_small_gets_only_a_warning(glm, monkeypatch):
     warnings = []
     monkeypatch.setattr(logging.getLogger("nibble"), "warning", warnings.append)
@@ -127,13 +182,15 @@ def test_a_host_that_is_too_small_gets_only_a_warning(glm, monkeypatch):
     assert "does not fit this host's RAM" in warnings[0]
 
 
-@pytest.mark.parametrize(("visible", "combine"), [("0", sum), ("0,1", max)])
-def test_trainer_and_engine_share_a_hosts_only_gpu(glm, visible, combine, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("engine", "visible", "combine"), [("embedded", "0", sum), ("embedded", "0,1", max), ("sglang", "0", max)]
+)
+def test_only_the_embedded_engine_shares_a_hosts_only_gpu(glm, engine, visible, combine, tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-a, 81559, H100'; echo '1, GPU-b, 81559, H100'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    found = plan("glm-5.2-5-layers", f"model.base={glm}")
+    found = plan("glm-5.2-5-layers", f"model.base={glm}", f"rollout.engine={engine}")
     assert found["capacity_bytes"] == 81559 * 2**20
     assert found["needed_bytes"] == combine(found[side]["total_bytes"] for side in ("trainer", "engine"))
 
@@ -150,6 +207,7 @@ def test_the_chunk_sizes_are_those_of_the_code():
         assert activations.ATTENTION_CHUNK_BYTES[on_gpu] == working_bytes(device)
         assert activations.LOGITS_AT_ONCE[on_gpu] == vocabulary.LOGITS_AT_ONCE[device]
     assert (engines.MAX_BATCH, engines.MAX_PREFILL_TOKENS) == (embedded.MAX_BATCH, embedded.MAX_PREFILL_TOKENS)
+    assert colocation.PROBE_TOKENS == PROBE_TOKENS
 
 
 def held_bytes(peers, settings, layout):

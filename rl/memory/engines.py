@@ -8,14 +8,14 @@ from policy.settings import TARGETS, AdapterSpec
 from rl.memory.activations import Pass, head_dim, layer_shapes
 from rl.memory.machine import GB
 from rl.memory.outline import Outline
-from rl.memory.ranks import CUDA_WASTE, allowance
+from rl.memory.ranks import CUDA_BYTES, allowance
 from rollout.settings import RolloutSettings
 from rollout.sglang import flags
 from trainer.layout import Layout
 
 # The embedded engine's. Its module imports torch, so a test keeps the two in step.
 MAX_BATCH, MAX_PREFILL_TOKENS = 256, 32_768
-_SGLANG_PROCESS_BYTES = 3 * GB  # On a CPU: its HTTP server, scheduler and detokenizer, each with torch.
+_SGLANG_PROCESS_BYTES = 12 * GB // 10  # On a CPU: its HTTP server, and the processes that are forked from it.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ class Engine:
         self._gpus = settings.gpus if outline.on_gpu else 1
         self._layout = Layout(self._gpus, tp=self._gpus, etp=self._gpus)
         share = outline.model.share(self._layout, self._gpus - 1)
-        self._base = outline.base_bytes(share)
+        is_decoded = self._is_sglang and not outline.on_gpu  # The CPU server has no 4-bit kernel.
+        loaded = replace(outline, model=replace(outline.model, expert_format="none")) if is_decoded else outline
+        self._base = loaded.base_bytes(share)
         held = replace(outline, adapter=_slot_of(outline.adapter)) if self._is_sglang else outline
         self._factors = sum(math.prod(shape_of(cut)) for cut in held.factors(share).values())
 
@@ -74,7 +76,7 @@ class Engine:
         at_work, slots = selections + max(layer, logits), flags.LORA_SLOTS
         if outline.on_gpu:
             cached = flags.least_cache_tokens(tokens) if cache_tokens is None else cache_tokens
-            extra = allowance(True, self._gpus, 0) + max(int(CUDA_WASTE * at_work), self._sglang_reserve() - at_work)
+            extra = max(allowance(True, self._gpus, at_work), CUDA_BYTES + self._sglang_reserve() - at_work)
         else:
             cached, extra = flags.cpu_cache_tokens(tokens), _SGLANG_PROCESS_BYTES
             slots += flags.LORA_SLOTS - 1  # It also keeps each version as it was read.
@@ -82,9 +84,9 @@ class Engine:
         return EngineMemory(self._base, adapter, cached * self._token_bytes(), selections, layer, logits, 0, extra)
 
     def _sglang_reserve(self) -> int:
-        """What SGLang itself sets aside for a pass and for CUDA graphs, by its rule of thumb."""
+        """What SGLang itself sets aside for a pass, CUDA graphs and parallelism, by its rule of thumb."""
         graphs = 2 * self._settings.sglang.concurrency + 1536
-        return int(512 + 1.5 * flags.PREFILL_TOKENS + 128 * self._gpus + graphs) * 2**20
+        return max(int(512 + 1.5 * flags.PREFILL_TOKENS + 128 * self._gpus + graphs), 10 * 1024) * 2**20
 
     def _pass(self, tokens: int) -> tuple[int, int, int]:
         """The selections, the fullest layer and the logits."""
