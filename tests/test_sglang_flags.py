@@ -190,10 +190,11 @@ def test_flags_that_would_spoil_a_run_are_refused_however_they_are_spelled(flags
 def test_the_server_is_sized_for_an_imported_adapter_and_the_users_flags_come_last(tmp_path):
     modules = {"model.layers.0.self_attn.o_proj": (4, 8.0), "model.layers.1.self_attn.o_proj": (24, 8.0)}
     spec = AdapterSpec(LoraSettings(rank=4, targets=("attention",), experts="shared_outer"), modules)
-    rollout = RolloutSettings(engine="sglang", sglang={"flags": ["--log-level", "info"]})
+    rollout = RolloutSettings(engine="sglang", colocate=True, sglang={"flags": ["--log-level", "info"]})
     flags = server_flags(source_of(config_folder(tmp_path)), spec, ModelSettings(base="x"), rollout, False, 100)
     assert (value(flags, "--max-lora-rank"), value(flags, "--dtype")) == ("24", "float32")
     assert "kv_b_proj" in flags and not {"gate_proj", "--experts-shared-outer-loras"} & set(flags)
+    assert "--enable-memory-saver" in flags  # On a CPU too, where a release is otherwise accepted and does nothing.
     assert flags[-2:] == ["--log-level", "info"]
 
 

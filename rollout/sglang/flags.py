@@ -60,6 +60,8 @@ def server_flags(
         flags += ["--json-model-override-args", json.dumps({"indexer_rope_interleave": True})]
     if rollout.routing_replay:
         flags += ["--enable-return-routed-experts"]
+    if rollout.colocate:
+        flags += ["--enable-memory-saver"]
     flags += _lora_flags(base, spec)
     flags += _gpu_flags(base, rollout, cache_tokens) if on_gpu else _cpu_flags(cache_tokens or cpu_cache_tokens(tokens))
     return [*flags, *rollout.sglang.flags]
@@ -135,7 +137,7 @@ def _gpu_flags(base: Source, rollout: RolloutSettings, cache_tokens: int | None)
         flags += ["--moe-runner-backend", runner]
     if rollout.colocate:
         fraction = _PLANNED_FRACTION if cache_tokens else _UNPLANNED_FRACTION
-        flags += ["--enable-memory-saver", "--mem-fraction-static", str(fraction)]
+        flags += ["--mem-fraction-static", str(fraction)]
     if cache_tokens:
         flags += ["--max-total-tokens", str(cache_tokens)]
     return flags
