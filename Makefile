@@ -1,9 +1,12 @@
-.PHONY: demo test test-slow test-gpu accept bench bench-granite bench-gpu lint setup strace
+.PHONY: demo test test-slow test-gpu accept bench bench-granite bench-gpu lint setup sglang strace
 
 BIN := .venv/bin
 UV := $(or $(shell uv --version >/dev/null 2>&1 && command -v uv),.tools/bin/uv)
 # pyenv's shim for an inactive version fails when run, so uv is given that interpreter itself.
 PYTHON := $(or $(lastword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.13.*[0-9]/bin/python)),3.13)
+SGLANG_VENV ?= .venv-sglang
+SGLANG_BUILD ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),gpu,cpu)
+SGLANG_INSTALL = $(UV) pip install --python $(SGLANG_VENV)/bin/python --compile-bytecode --exact
 
 demo: setup
 	$(BIN)/nibble train mario-tiny
@@ -11,7 +14,7 @@ demo: setup
 test: setup
 	$(BIN)/pytest -m "not slow and not accept"
 
-test-slow: setup strace
+test-slow: setup sglang strace
 	$(BIN)/pytest -m slow
 
 test-gpu: setup
@@ -45,6 +48,26 @@ setup: .venv/.installed
 	test -x $(BIN)/python || $(UV) venv --python $(PYTHON) .venv
 	$(UV) pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable ".[dev]"
 	touch $@
+
+# SGLang pins its own torch and transformers, so it has its own environment.
+sglang: $(SGLANG_VENV)/.installed-$(SGLANG_BUILD)
+
+$(SGLANG_VENV)/.installed-cpu: engine/cpu.txt engine/cpu_plugin/pyproject.toml | $(UV)
+	$(call sglang_venv_without,gpu)
+	$(SGLANG_INSTALL) --no-deps --requirement engine/cpu.txt --editable engine/cpu_plugin
+	touch $@
+
+$(SGLANG_VENV)/.installed-gpu: engine/gpu.in engine/gpu.txt | $(UV)
+	$(call sglang_venv_without,cpu)
+	$(SGLANG_INSTALL) --requirement engine/gpu.in --constraint engine/gpu.txt
+	touch $@
+
+$(SGLANG_VENV)/.installed-%:
+	$(error SGLANG_BUILD is "$*": set it to cpu or gpu)
+
+# Both builds have a package named sgl_kernel, so a switch starts from nothing.
+sglang_venv_without = test -x $(SGLANG_VENV)/bin/python -a ! -e $(SGLANG_VENV)/.installed-$(1) \
+	|| $(UV) venv --clear --python $(PYTHON) $(SGLANG_VENV)
 
 .tools/bin/uv:
 	python3 -m pip install --quiet --target .tools uv || (python3 -m venv .tools && .tools/bin/pip install --quiet uv)

@@ -79,7 +79,7 @@ def _run_with_lora(runner: Any, dispatch_output: Any, quant_info: Any, lora_info
     groups, sizes = pairs.unique_consecutive(return_counts=True)
     tokens = order // top_k
     outputs = [
-        _run_expert(inputs, *divmod(group, experts), quant_info, lora_info)
+        _run_expert(inputs, group // experts, group % experts, quant_info, lora_info)
         for group, inputs in zip(groups.tolist(), hidden[tokens].split(sizes.tolist()), strict=True)
     ]
     weighted = torch.cat(outputs).float() * routing.topk_weights.flatten()[order, None]

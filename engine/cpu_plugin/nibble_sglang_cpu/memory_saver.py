@@ -40,7 +40,7 @@ class PoisoningSaver(_TorchMemorySaverAdapterNoop):
             raise NotImplementedError('the CPU server cannot release its weights: send {"tags": ["kv_cache"]}')
         if tag == GPU_MEMORY_TYPE_KV_CACHE:
             for storage in self._cache:
-                storage.fill_(0xFF)
+                torch.empty(0, dtype=torch.uint8).set_(storage).fill_(0xFF)
             self._is_released = True
 
     def resume(self, tag: str) -> None:

@@ -30,4 +30,4 @@ def murmur_hash(seeds: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
 
 
 def _rotated(words: Words, bits: int) -> Words:
-    return (words << bits) | (words >> (32 - bits))
+    return (words << np.uint32(bits)) | (words >> np.uint32(32 - bits))
