@@ -11,6 +11,7 @@ from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp4Config, ModelOptNvFp4FusedMoEMethod
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.lora.backend import base_backend
+from sglang.srt.model_executor import model_runner
 from torch import Tensor, nn
 
 from nibble_sglang_cpu.patching import replace, wrap
@@ -29,6 +30,8 @@ def install() -> None:
     # On a CPU only a layer with LoRA calls its runner, which launches Triton kernels.
     replace(MoeRunner, "run", _run_with_lora)
     wrap(base_backend, "_compute_moe_lora_info", _map_tokens_to_adapters)
+    # For its AMX kernels, SGLang pads an MLP's width to a multiple of 32 on any CPU. No adapter would then fit.
+    replace(model_runner, "adjust_config_with_unaligned_cpu_tp", lambda config, load_config, tp_size: config)
 
 
 def _load_as_for_marlin(method: Any, quant_config: Any) -> None:
