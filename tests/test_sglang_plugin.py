@@ -24,7 +24,6 @@ load_plugins()
 import sgl_kernel, torch
 from nibble_sglang_cpu.patching import replace
 from sglang.kernels.ops.sampling.murmur_hash import murmur_hash32
-from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.utils.torch_memory_saver_adapter import TorchMemorySaverAdapter
 
@@ -43,7 +42,6 @@ with saver.region("kv_cache"):
 with saver.region("weights"):
     weights = torch.zeros(3)
 saver.pause("kv_cache")
-while_released = error_of(ModelRunner.forward, None, None)
 saver.resume("kv_cache")
 
 library = types.ModuleType("library")
@@ -57,7 +55,6 @@ print(json.dumps({
     "changed": error_of(replace, library, "kernel", lambda x: x),
     "cache is lost": bool(cache.isnan().all()),
     "weights": weights.tolist(),
-    "while released": while_released,
     "hashes": murmur_hash32(seeds, positions, torch.tensor([0, 154_879])).tolist(),
 }))
 """
@@ -114,10 +111,9 @@ def test_the_cpu_engine_refuses_a_gpu_and_its_kernels(observed):
     assert "sgl_kernel.rmsnorm is a compiled kernel" in observed["kernel"]
 
 
-def test_a_released_cache_loses_its_contents_and_cannot_be_used(observed):
+def test_a_released_cache_loses_its_contents_and_the_weights_keep_theirs(observed):
     assert observed["cache is lost"]
     assert observed["weights"] == [0, 0, 0]
-    assert "while the KV cache was released" in observed["while released"]
 
 
 def test_seeded_noise_is_murmur_hash_of_seed_position_and_token(observed):

@@ -3,13 +3,11 @@
 Here the contents are overwritten with NaN, or -1 in a table of integers, so that a stale read shows. The memory stays.
 """
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE, GPU_MEMORY_TYPE_WEIGHTS
-from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.utils.torch_memory_saver_adapter import TorchMemorySaverAdapter, _TorchMemorySaverAdapterNoop
 from torch.overrides import TorchFunctionMode
 
@@ -19,8 +17,6 @@ from nibble_sglang_cpu.patching import replace, wrap
 def install() -> None:
     saver = PoisoningSaver()
     replace(TorchMemorySaverAdapter, "create", lambda enable: saver if enable else _TorchMemorySaverAdapterNoop())
-    # SGLang runs a request that arrives while the cache is released. On a GPU that is an illegal memory access.
-    wrap(ModelRunner, "forward", saver.forward_unless_released)
     # A release ends by waiting for the default device, which to a CUDA build of torch is CUDA even with no GPU.
     wrap(torch, "get_device_module", lambda module_of, device=None: module_of(device or "cpu"))
 
@@ -30,7 +26,6 @@ class PoisoningSaver(_TorchMemorySaverAdapterNoop):
 
     def __init__(self) -> None:
         self._cache: list[torch.UntypedStorage] = []
-        self._is_released = False
 
     def region(self, tag: str, enable_cpu_backup: bool = False) -> AbstractContextManager[Any]:
         return _Allocations(self._cache) if tag == GPU_MEMORY_TYPE_KV_CACHE else nullcontext()
@@ -41,16 +36,6 @@ class PoisoningSaver(_TorchMemorySaverAdapterNoop):
         if tag == GPU_MEMORY_TYPE_KV_CACHE:
             for storage in self._cache:
                 torch.empty(0, dtype=torch.uint8).set_(storage).fill_(0xFF)
-            self._is_released = True
-
-    def resume(self, tag: str) -> None:
-        if tag == GPU_MEMORY_TYPE_KV_CACHE:
-            self._is_released = False
-
-    def forward_unless_released(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._is_released:
-            raise RuntimeError("a request ran while the KV cache was released: call /resume_memory_occupation first")
-        return forward(*args, **kwargs)
 
 
 class _Allocations(TorchFunctionMode):
