@@ -36,7 +36,10 @@ ARCHITECTURES = {
     "glm_moe_dsa": Architecture(
         "GLM-5.2",
         mtp_layers=1,
-        serving_keys={"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+        serving_keys={
+            **{"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+            "indexer_rope_interleave": True,
+        },
     ),
     "qwen3_moe": Architecture("Qwen3-MoE"),
     "granitemoe": Architecture(

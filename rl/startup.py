@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from policy.errors import InputError
 from rl.actors import RemoteTrainer, RemoteWorker, wait_until_started
 from rl.cluster import ray_cluster
 from rl.placement import Slot, beside_trainer, placement
@@ -77,7 +76,7 @@ def _engine_launcher(recipe: Recipe, device: str, stored: Path, logs: Path | Non
     if settings.engine == "sglang":
         check_servable(model, settings, device == "cuda")
     if settings.colocate and device == "cuda" and not (cache_tokens := make_plan(recipe).cache_tokens):
-        raise InputError("a colocated engine's cache is sized by the plan, which knows no GPU that fits: set plan.gpu")
+        log.warning("the plan knows no GPU that fits, so SGLang will size its own cache: set plan.gpu")
     threads = 1 if settings.engine == "embedded" else settings.sglang.concurrency + _SPARE_THREADS
     start_seconds = settings.sglang.start_timeout + _ACTOR_START_SECONDS
 

@@ -1,4 +1,4 @@
-"""`make accept`: the demo learns, for three seeds, in time."""
+"""`make accept`: the demo learns, for three seeds and with overlap, in time."""
 
 import json
 import time
@@ -24,17 +24,19 @@ def frame_rate():
     return 2 * frames / (time.perf_counter() - start)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_dapo_takes_a_poor_clone_to_the_flag(tmp_path, seed):
+@pytest.mark.parametrize(("seed", "overlap"), [(0, False), (1, False), (2, False), (0, True)])
+def test_dapo_takes_a_poor_clone_to_the_flag(tmp_path, seed, overlap):
     rate = frame_rate()
     limit = LIMIT_SECONDS * max(1, REFERENCE_FRAME_RATE / rate)
     start = time.perf_counter()
-    Command("train", "mario-tiny", f"run_dir={tmp_path}", f"seed={seed}").finish(timeout=3000)
+    Command("train", "mario-tiny", f"run_dir={tmp_path}", f"seed={seed}", f"rollout.overlap={overlap}").finish(
+        timeout=3000
+    )
     seconds = time.perf_counter() - start
 
     sft, dapo = (row for row in read_metrics(tmp_path) if "eval/is_success" in row)
     print(
-        f"\nseed {seed}: flags {sft['eval/is_success']:.0%} after SFT, {dapo['eval/is_success']:.0%} after "
+        f"\nseed {seed}, {overlap=}: flags {sft['eval/is_success']:.0%} after SFT, {dapo['eval/is_success']:.0%} after "
         f"{dapo['step']} DAPO steps, in {seconds:.0f} s of {limit:.0f} allowed at {rate:.0f} frames a second"
     )
     episodes = [json.loads(line) for line in (tmp_path / "episodes" / "dapo-eval.jsonl").read_text().splitlines()]

@@ -35,12 +35,12 @@ def test_score_takes_the_recipes_layout(oracle, tmp_path):
     assert json.loads(command.stdout)["logprobs"] == pytest.approx(logprobs_of(oracle.peft, ids).tolist(), abs=1e-4)
 
 
-def test_each_rank_gets_a_gpu_of_its_own():
+def test_ranks_and_servers_get_gpus_of_their_own_unless_colocated():
     """Ray hands out GPUs by number, so it needs no real ones for this."""
     script = """
 import contextlib, functools, ray
 from policy.errors import InputError
-from rl import cluster, placement
+from rl import actors, cluster, placement
 
 ray.init = functools.partial(ray.init, num_gpus=3)
 
@@ -57,9 +57,20 @@ with cluster.ray_cluster():
             print(places.device, len(set(ids[:ranks])), len(set(ids)))
     with contextlib.suppress(InputError), placement.placement("auto", 4, 0):
         print("placed")
+    with placement.placement("auto", 1, 1, server_gpus=2) as places:
+        hosts = [actors._host(slot) for slot in places.trainer + places.rollouts]
+        rank, server = ray.get([host.gpus.remote() for host in hosts])
+        print(len(rank), len(server), len({*rank, *server}))
+    with contextlib.suppress(InputError), placement.placement("auto", 2, 1, server_gpus=2):
+        print("placed")
+    with placement.placement("auto", 3, 0, server_gpus=2) as places:
+        hosts = [actors._host(slot) for slot in places.trainer]
+        gpus = ray.get([host.gpus.remote() for host in hosts])
+        (slot,) = placement.beside_trainer(places.trainer, gpus, 1, 2)
+        print(list(slot.borrowed_gpus) == gpus[0] + gpus[1], ray.get(actors._host(slot).gpus.remote()))
 """
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     result = subprocess.run(
         [sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=200
     )
-    assert result.stdout.splitlines() == ["cuda 2 3", "cuda 3 3"], result.stderr
+    assert result.stdout.splitlines() == ["cuda 2 3", "cuda 3 3", "1 2 3", "True []"], result.stderr

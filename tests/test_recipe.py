@@ -10,6 +10,8 @@ from rl.cli import app
 from rl.recipe import load_recipe, shipped_recipes
 from trainer.settings import StageSettings
 
+ON_SGLANG = ["mario-tiny", "rollout.engine=sglang"]
+
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_shipped_recipe_loads(name):
@@ -48,6 +50,14 @@ def test_the_defaults_suit_a_real_model(tmp_path):
         (["mario-tiny", "plan.gpu=0"], "give a size in GB"),
         (["mario-tiny", "plan.gpu=0.5"], "does not fit plan.gpu"),
         (["mario-tiny", "rollout.gpus=2"], "the embedded engine uses one GPU"),
+        (["mario-tiny", "rollout.top_p=0.9"], "top_p would sample from another distribution"),
+        (["mario-tiny", "rollout.colocate=true"], "colocate is for servers that nibble launches"),
+        (["glm-5.2-mario-one-node", "rollout.overlap=true"], "turn off colocate or overlap"),
+        (["glm-5.2-mario-one-node", "rollout.replicas=2"], "need 16 GPUs, and the trainer has 8"),
+        ([*ON_SGLANG, "model.quant=nf4"], "set model.quant=nvfp4"),
+        ([*ON_SGLANG, "rollout.sglang.python=/absent"], "run `make sglang`"),
+        ([*ON_SGLANG, "rollout.sglang.urls=[localhost]"], "write it as http://host:port"),
+        ([*ON_SGLANG, "rollout.sglang.urls=['http://a:1', 'http://b:1']"], "set rollout.replicas=2"),
         (["mario-tiny", "wandb.project=team/project"], "wandb.project is 'team/project'"),
         (["mario-tiny", "model.lora.targets=[mlp]", "model.lora.targets.x=1"], "cannot apply the override"),
         (["mario-tiny", "env=null"], "need an environment"),
@@ -61,6 +71,16 @@ def test_bad_input_gets_status_2_and_a_message_and_writes_nothing(arguments, mes
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["flags=[--api-key, hunter2]", "flags=[--admin-api=hunter2]", "urls=['http://me:hunter2@a']", "api_key=hunter2"],
+)
+def test_a_servers_key_in_a_recipe_is_refused_and_not_repeated(key):
+    with pytest.raises(nibble.InputError) as raised:
+        load_recipe("mario-tiny", ["rollout.engine=sglang", f"rollout.sglang.{key}"])
+    assert "hunter2" not in str(raised.value)
 
 
 def test_a_job_needs_an_absolute_run_dir(monkeypatch):

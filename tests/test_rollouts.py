@@ -14,6 +14,7 @@ from rollout.settings import EnvSettings, GroupSettings, RolloutSettings
 from rollout.worker import RolloutWorker
 from tests.builders import make_trainer, model_settings, tiny_glm
 from tests.toy_envs import env_id
+from trainer.settings import DapoUpdateSettings
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +110,7 @@ def test_constant_groups_are_replaced_and_still_counted_in_the_metrics():
         "rollout/over_budget_ratio": 0,
         "rollout/constant_groups": 0.5,
         "rollout/kept_groups": 2,
+        "rollout/version_lag": 0,
         "env/x": 6.0,
     }
     expected = [-(0.5**0.5), 0.5**0.5] * 2
@@ -160,3 +162,12 @@ def test_a_reward_that_is_not_finite_stops_the_run(trainer):
 def test_a_wrong_environment_is_refused(trainer, env, message):
     with pytest.raises(InputError, match=message):
         make_worker(trainer, env)
+
+
+@pytest.mark.parametrize("history", [0, 1, "all"])
+def test_the_routes_of_all_turns_line_up_with_the_trainers_tokens(trainer, history):
+    """In fp32 the two sides choose alike, so a route that had slipped by a token would show as a disagreement."""
+    episodes = make_worker(trainer, history=history, max_tokens=4, routing_replay=True).play(group_seeds(4, 0), "v1")
+    samples = [sample for episode in episodes for sample in episode.samples()]
+    metrics = trainer.dapo_step(samples, DapoUpdateSettings(lr=0), 1.0, 1).metrics()
+    assert metrics["train/routing_disagreement"] == 0 and metrics["train/train_rollout_logprob_abs_diff"] < 1e-4

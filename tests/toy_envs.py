@@ -1,5 +1,7 @@
 """Small environments, loaded by path as a user's would be."""
 
+import time
+
 import gymnasium
 
 
@@ -43,3 +45,17 @@ class OldGym(Echo):
 
 class CannotRender(Echo):
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+
+class Uneven(Echo):
+    """The seed decides a group's kind: its episodes are one turn long, or have equal rewards, or are slow."""
+
+    def reset(self, *, seed=None, options=None):
+        self.kind = ["short", "constant", "slow"][seed % 3]
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        time.sleep(0.1 * (self.kind == "slow"))
+        observation, _, is_over, _, _ = super().step(action)
+        reward = 0 if self.kind == "constant" else sum(action.encode())
+        return observation, reward, is_over or self.kind == "short", False, {}

@@ -135,7 +135,9 @@ class Trainer:
         base, adapted = probe(0.0), probe(1.0)
         # An engine can round the base exactly as we do, and the adapter otherwise. One ulp of scale shows by how much.
         rounding = float((probe(1 + 2**-7) - adapted).abs().mean()) if self.computes_in_bf16() else 0.0
-        probed = Probe(self._probe_ids, tuple(base.tolist()), tuple(adapted.tolist()), rounding, self.computes_in_bf16())
+        probed = Probe(
+            self._probe_ids, tuple(base.tolist()), tuple(adapted.tolist()), rounding, self.computes_in_bf16()
+        )
         return AdapterVersion(name, checksum_of(self.adapter_shards(), send), probed)
 
     def computes_in_bf16(self) -> bool:

@@ -67,7 +67,7 @@ class SglangEngine:
     @property
     def _own_log(self) -> Path:
         """Outside a run. It is kept only if the server fails to start."""
-        return self._folder.with_suffix(".log")
+        return Path(tempfile.gettempdir(), f"{self._folder.name}.log")
 
     def load_adapter(self, name: str, shards: Iterable[bytes]) -> str:
         return self._versions.load(name, shards)

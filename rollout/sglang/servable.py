@@ -1,5 +1,6 @@
 """Refusing, before any launch, what SGLang cannot serve or would serve wrongly."""
 
+import json
 import math
 from typing import Any
 
@@ -38,6 +39,8 @@ def check_servable(model: ModelSettings, rollout: RolloutSettings, on_gpu: bool)
     is_quantized_here = form not in ("none", scheme.four_bit_format)
     if is_quantized_here or _is_truncated(model, config):  # The copy that is served gets the keys.
         config = ARCHITECTURES[config["model_type"]].serving_keys | config
+    if is_launched:  # Its flags set this one.
+        config |= {"indexer_rope_interleave": True}
     _check_config(model.base, config)
 
     runner = value_of(rollout.sglang.flags, "--moe-runner-backend") or "lora_marlin"
@@ -88,7 +91,7 @@ def _check_config(name: str, config: Config) -> None:
     if not config.get("architectures"):
         raise InputError(f'the config.json of {name} has no "architectures", by which SGLang picks a model: add it')
     if wrong := {key: value for key, value in ARCHITECTURES[kind].serving_keys.items() if config.get(key) != value}:
-        lines = ", ".join(f"{key!r}: {value!r}" for key, value in wrong.items()).replace("'", '"')
+        lines = json.dumps(wrong)[1:-1]
         raise InputError(
             f"SGLang needs keys that transformers does not write: put {lines} in the config.json of {name}"
         )

@@ -45,6 +45,7 @@ class Server:
         self.url, self.keys = f"http://127.0.0.1:{port}", Keys(secrets.token_hex(32), secrets.token_hex(32))
         self._log = log
         flags = [*flags, "--host", "127.0.0.1", "--port", str(port)]
+        flags += ["--nccl-port", str(_free_port())]  # Unused, but SGLang would look for one on every interface.
         inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
         path = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])  # It compiles with ninja.
         # Without this, its ranks meet on a port that is open on every interface, whatever --host says.

@@ -1,0 +1,107 @@
+"""What every engine must do, against transformers and PEFT."""
+
+import shutil
+from collections import Counter
+from contextlib import closing
+
+import pytest
+import torch
+
+from policy.adapter import Adapter
+from policy.architectures import ARCHITECTURES
+from policy.base import Base
+from policy.errors import CheckFailed
+from policy.prepare import prepare_base
+from policy.quantization_config import modelopt_scheme
+from rollout.engine import Request, Sampling
+from rollout.settings import RolloutSettings
+from rollout.sglang.site import Site
+from rollout.worker import make_engine
+from tests.builders import edit_json, model_settings
+from tests.forced_routes import as_routes, forward_with
+from tests.oracle import logprobs_of, random_ids
+
+STOPS = frozenset(range(12))  # Among them is the base's own end token, as in a run.
+
+
+@pytest.fixture(scope="module")
+def model(oracle, tmp_path_factory):
+    base = shutil.copytree(oracle.base, tmp_path_factory.mktemp("contract") / "base")
+    unquantized = ["lm_head", "*.self_attn*", "*.shared_experts*", "model.layers.0.*"]
+    keys = {"architectures": ["GlmMoeDsaForCausalLM"], "quantization_config": modelopt_scheme(unquantized).described}
+    edit_json(base / "config.json", **ARCHITECTURES["glm_moe_dsa"].serving_keys, **keys)
+    return model_settings(base, oracle.adapter, device="cpu", dtype="fp32")
+
+
+@pytest.fixture(scope="module", params=["embedded", pytest.param("sglang", marks=pytest.mark.slow)])
+def engine(request, model):
+    with closing(make_engine(model, RolloutSettings(engine=request.param, routing_replay=True), Site(), 128)) as made:
+        yield made
+
+
+@pytest.fixture
+def adapter(engine, oracle):
+    engine.load_stored(oracle.adapter)
+    engine.keep_only(str(oracle.adapter))
+    return str(oracle.adapter)
+
+
+def test_scores_are_transformers_without_the_adapter_and_pefts_with_it(engine, oracle, adapter):
+    for length in (1, 2, 70):
+        ids = random_ids(length, seed=length)
+        for name, stock in ((None, oracle.stock), (adapter, oracle.peft)):
+            assert engine.score(ids, name) == pytest.approx(logprobs_of(stock, ids).tolist(), abs=1e-4)
+
+
+def test_sampled_log_probabilities_are_at_the_temperature(engine, oracle, adapter):
+    requests = [Request(random_ids(length, length), length) for length in (1, 9, 30, 70)]
+    for request, reply in zip(requests, engine.generate(requests, Sampling(0.7, 20, STOPS), adapter), strict=True):
+        expected = logprobs_of(oracle.peft, request.prompt + reply.ids, 0.7)[-len(reply.ids) :]
+        assert reply.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+def test_tokens_are_drawn_from_the_models_whole_distribution(engine, oracle, request):
+    draws = 20_000 if "embedded" in request.node.name else 1_500
+    prompt, temperature = random_ids(6, seed=0), 0.5
+    replies = engine.generate([Request(prompt, seed) for seed in range(draws)], Sampling(temperature, 1, STOPS), None)
+    expected = draws * (oracle.stock(torch.tensor([prompt])).logits[0, -1].detach() / temperature).softmax(-1)
+    counts = Counter(reply.ids[0] for reply in replies)
+    for token, mean in enumerate(expected.tolist()):
+        assert abs(counts[token] - mean) < 4.5 * mean**0.5 + 1
+    tail = expected.argsort()[: int((expected.sort().values.cumsum(0) < 0.05 * draws).sum())]  # What top-p would cut.
+    assert sum(counts[token] for token in tail.tolist()) == pytest.approx(float(expected[tail].sum()), rel=0.5)
+
+
+def test_a_reply_depends_on_its_own_request_alone(engine):
+    requests = [Request(random_ids(length, length), seed) for seed, length in enumerate([3, 20, 20, 20, 9, 1, 3] * 2)]
+    sampling = Sampling(1.0, 10, STOPS)
+    together = engine.generate(requests, sampling, None)
+    assert [reply.ids for reply in together] == [engine.generate([one], sampling, None)[0].ids for one in requests]
+    assert len({reply.ids for reply in together if len(reply.ids) > 1}) == sum(len(one.ids) > 1 for one in together)
+    assert {reply.truncated for reply in together} == {True, False}
+    for reply in together:
+        assert not STOPS & set(reply.ids[:-1])
+        assert len(reply.ids) == 10 if reply.truncated else reply.ids[-1] in STOPS
+
+
+def test_routes_are_those_of_transformers_from_the_token_asked_for(engine, oracle):
+    prompt = random_ids(70, 5)
+    for start in (0, 66, 69):  # By the second time, the prompt is in the cache.
+        (reply,) = engine.generate([Request(prompt, start, start)], Sampling(1.0, 5, STOPS), None)
+        _, expected = forward_with(oracle.stock, prompt + reply.ids)
+        assert as_routes(reply.routes, expected).sort().values.equal(expected[start:])
+
+
+def test_a_new_version_replaces_the_old_even_for_a_cached_prompt(engine, oracle, model, adapter):
+    request, sampling = Request(random_ids(70, 6), 0), Sampling(1.0, 1, STOPS)
+    engine.generate([request], sampling, adapter)
+    zeros = Adapter.of(Base(prepare_base(model)), model, torch.float32)
+    assert engine.load_adapter("zeros", zeros.shards()) == zeros.checksum()
+    engine.keep_only("zeros")
+    (reply,) = engine.generate([request], sampling, "zeros")
+    assert reply.logprobs[0] == pytest.approx(
+        float(logprobs_of(oracle.stock, request.prompt + reply.ids)[-1]), abs=1e-4
+    )
+    for name in (adapter, "v7"):
+        with pytest.raises(CheckFailed, match="was asked for adapter"):
+            engine.score((1, 2), name)

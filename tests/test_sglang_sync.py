@@ -1,0 +1,341 @@
+"""The real loop and trainer against one real bf16 SGLang server, with faults put in front of it."""
+
+import shutil
+import threading
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+from safetensors.torch import load, load_file, save, save_file
+
+from policy.errors import CheckFailed, InputError
+from policy.settings import TARGETS
+from rl.display import StepDisplay
+from rl.loop import run_dapo
+from rl.recipe import load_recipe
+from rl.run import Run
+from rl.run_folder import RunFolder
+from rollout.engine import Aborted, EngineDown, Request, Sampling
+from rollout.groups import collect_groups, group_seeds
+from rollout.settings import EnvSettings, GroupSettings, RolloutSettings
+from rollout.sglang.client import Keys
+from tests.builders import make_trainer, model_settings, whole
+from tests.oracle import random_ids
+from tests.sglang_servers import LocalTrainer, Proxy, local_rollouts, supervisors_under, users_server
+from tests.toy_envs import env_id
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def model():
+    return model_settings(dtype="bf16", device="cpu", lora={"rank": 8, "alpha": 16})
+
+
+@pytest.fixture(scope="module")
+def served(model):
+    with users_server(model) as pair:
+        yield pair
+
+
+@pytest.fixture
+def trainer(model):
+    return LocalTrainer(make_trainer(model))
+
+
+@pytest.fixture
+def proxy(served):
+    with closing(Proxy(served[0].url)) as made:
+        yield made
+
+
+@pytest.fixture
+def attach(model, served, proxy, tmp_path):
+    (tmp_path / "adapters").mkdir()
+
+    def attached(env=None, keys=None, model=model, sglang=None, **rollout):
+        options = {"urls": [proxy.url], "adapter_dir": str(tmp_path / "adapters"), **(sglang or {})}
+        settings = RolloutSettings(**{"engine": "sglang", "max_tokens": 2, "sglang": options, **rollout})
+        return local_rollouts(model, settings, keys or served[0].keys, env)
+
+    return attached
+
+
+@contextmanager
+def run_of(trainer, rollouts, run_dir):
+    """Gives the run's folder, and a function that takes three DAPO steps."""
+    keys = ["sft=null", "dapo={steps: 3, groups: 1, group_size: 4, lr: 1.0e-5}", "eval.episodes=0"]
+    recipe = load_recipe("mario-tiny", [f"run_dir={run_dir}", *keys])
+    folder = RunFolder(recipe)
+    run = Run(recipe, folder, trainer, rollouts, StepDisplay(), lambda row: None)
+
+    def train():
+        with run.saved_if_engines_are_lost():
+            run_dapo(run, trainer, rollouts, recipe.dapo, recipe.rollout, 0)
+
+    with folder.opened():
+        yield folder, train
+
+
+def adapters_on(served):
+    return [card["id"] for card in served[1].call("/v1/models")["data"][1:]]
+
+
+def test_an_honest_bf16_engine_passes_the_canaries_a_cold_start_and_small_steps(attach, trainer, served, tmp_path):
+    with attach() as rollouts, run_of(trainer, rollouts, tmp_path / "run") as (folder, train):
+        assert rollouts.workers[0].engine.is_bf16
+        rollouts.prove_targets(trainer, TARGETS)
+        trainer.load_first_adapter()
+        train()
+        assert [row["train/train_rollout_logprob_abs_diff"] < 0.05 for row in folder.rows] == [True] * 3
+    assert adapters_on(served) == [] and not any((tmp_path / "adapters").iterdir())
+
+
+def rewrite(folder, change):
+    for path in Path(folder).glob("*.safetensors"):
+        save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path)
+
+
+def load_not_done(path, body, forward, past):
+    return (200, {"success": True}) if path == "/load_lora_adapter" else forward(body)
+
+
+def load_not_done_but_listed(path, body, forward, past):
+    if path == "/v1/models":
+        return 200, {"data": [{"id": one["lora_name"], "root": one["lora_path"]} for one in past]}
+    return load_not_done(path, body, forward, past)
+
+
+def experts_dropped(path, body, forward, past):
+    if path == "/load_lora_adapter":
+        rewrite(body["lora_path"], lambda tensors: {n: t for n, t in tensors.items() if ".experts." not in n})
+    return forward(body)
+
+
+def zeros_loaded(path, body, forward, past):
+    if path == "/load_lora_adapter":
+        rewrite(body["lora_path"], lambda tensors: {name: tensor * 0 for name, tensor in tensors.items()})
+    return forward(body)
+
+
+def old_folder_loaded(path, body, forward, past):
+    return forward(body | {"lora_path": past[-2]["lora_path"]} if path == "/load_lora_adapter" else body)
+
+
+def old_files_loaded(path, body, forward, past):
+    if path == "/load_lora_adapter":
+        shutil.copytree(past[-2]["lora_path"], body["lora_path"], dirs_exist_ok=True)
+    return forward(body)
+
+
+def old_version_served(path, body, forward, past):
+    return forward(body | {"lora_path": past[-2]["lora_name"]} if path == "/generate" and body["lora_path"] else body)
+
+
+def inject(proxy, fault, at):
+    """From the load of the adapter named `at` on."""
+
+    def maybe(path, body, forward):
+        past = [body for path, body in proxy.seen if path == "/load_lora_adapter"]
+        return fault(path, body, forward, past) if past and past[-1]["lora_name"].endswith(at) else forward(body)
+
+    proxy.fault = maybe
+
+
+def episodes_played_with(proxy, name):
+    sampled = [body for path, body in proxy.seen if path == "/generate" and "sampling_seed" in body["sampling_params"]]
+    return [body for body in sampled if body["lora_path"].endswith(name)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "start", "cause"),
+    [
+        (load_not_done, "trained", "acknowledged adapter dapo-2, but does not hold it"),
+        (load_not_done_but_listed, "trained", "never been loaded"),
+        (experts_dropped, "trained", "does not apply adapter dapo-2 as the trainer does"),
+        (zeros_loaded, "trained", "does not apply adapter dapo-2.* an adapter of zeros"),
+        (zeros_loaded, "cold", "does not apply adapter dapo-2.* an adapter of zeros"),
+        (old_folder_loaded, "trained", "acknowledged adapter dapo-2, but loaded it from .*dapo-1"),
+        (old_files_loaded, "trained", "does not apply adapter dapo-2.* exactly as it did adapter dapo-1"),
+        (old_version_served, "cold", "does not apply adapter dapo-2.* exactly as it did adapter dapo-1"),
+    ],
+    ids=lambda value: getattr(value, "__name__", value[:7] if isinstance(value, str) else None),
+)
+def test_a_wrong_sync_stops_the_run_before_an_episode_is_played(attach, trainer, proxy, tmp_path, fault, start, cause):
+    """At this learning rate a step is far below bf16's noise. From a cold start, so is the whole adapter."""
+    if start == "trained":
+        trainer.load_canary(TARGETS)
+    inject(proxy, fault, at="dapo-2")
+    with attach() as rollouts, run_of(trainer, rollouts, tmp_path / "run") as (folder, train):
+        with pytest.raises(CheckFailed, match=f"^SGLang engine 0: .*{cause}") as raised:
+            train()
+        proxy.fault = lambda path, body, forward: forward(body)
+    assert not isinstance(raised.value, EngineDown)
+    assert [row["step"] for row in folder.rows] == [1]
+    assert episodes_played_with(proxy, "dapo-1") and not episodes_played_with(proxy, "dapo-2")
+
+
+def test_dropped_experts_show_at_start_up(attach, trainer, proxy):
+    inject(proxy, experts_dropped, at="")
+    with attach() as rollouts, pytest.raises(CheckFailed, match="engine 0: .*does not apply adapter canary-experts"):
+        rollouts.prove_targets(trainer, TARGETS)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda name, tensor: (name, tensor[..., :4].clone() if "o_proj" in name else tensor), r"o_proj.* is \(8, 4\)"),
+        (lambda name, tensor: (name.replace("experts.up_proj", "experts.base_layer"), tensor), "up_proj.* is missing"),
+    ],
+)
+def test_a_wrong_shape_or_name_never_reaches_the_server(attach, trainer, proxy, change, message):
+    shards = [save(dict(change(*item) for item in load(one).items())) for one in trainer.adapter_shards()]
+    with attach() as rollouts, pytest.raises(CheckFailed, match=message):
+        rollouts.workers[0].engine.load_adapter("wrong", shards)
+    assert "/load_lora_adapter" not in dict(proxy.seen)
+
+
+def test_fifty_syncs_leave_nothing_behind(attach, trainer, served, proxy, tmp_path):
+    def memory():
+        (supervisor,) = supervisors_under(psutil.Process())
+        return sum(process.memory_full_info().pss for process in supervisor.children(recursive=True))
+
+    def on_disk():
+        return sum(path.stat().st_size for path in (tmp_path / "adapters").rglob("*") if path.is_file())
+
+    def count_after_a_load(path, body, forward):
+        result = forward(body)
+        if path == "/load_lora_adapter":
+            held.append(len(result[1]["loaded_adapters"]))
+        return result
+
+    held, sizes, proxy.fault = [], [], count_after_a_load
+    with attach() as rollouts:
+        for step in range(60):
+            trainer.sft_step([whole(random_ids(8, step))], 1e-3)
+            rollouts.publish(trainer, f"step-{step}")
+            rollouts.play(group_seeds(1, step))
+            if step in (9, 59):
+                sizes.append((memory(), on_disk()))
+        assert len(adapters_on(served)) == 1
+    (memory_before, disk_before), (memory_after, disk_after) = sizes
+    assert max(held) == 2 and disk_after == disk_before > 0
+    assert memory_after - memory_before < 25 * disk_before  # Half of what holding every version would take.
+
+
+def test_drawing_ahead_changes_nothing_but_the_time(attach, trainer, proxy):
+    """Short groups end first, and constant ones must be replaced."""
+    settings = GroupSettings(groups=3, group_size=3, draw_ahead=6)
+    with attach(EnvSettings(id=env_id("Uneven"))) as rollouts:
+        rollouts.publish(trainer, "v1")
+        ahead = rollouts.collect(settings, 0, 1)
+        requests = len(episodes_played_with(proxy, "v1"))
+        time.sleep(0.3)
+        assert len(episodes_played_with(proxy, "v1")) == requests  # Nothing is still playing.
+        plain = collect_groups(rollouts.play, settings, 0, 1)
+    assert requests > len(episodes_played_with(proxy, "v1")) - requests
+    for one, other in ((ahead.kept, plain.kept), (ahead.drawn, plain.drawn)):
+        assert [group.episodes[0].seeds for group in one] == [group.episodes[0].seeds for group in other]
+    assert len(ahead.drawn) > len(ahead.kept) and {len(group.episodes[0].turns) for group in ahead.kept} == {1, 3}
+
+
+@pytest.mark.parametrize("concurrency", [3, 12])
+def test_episodes_are_in_flight_together_up_to_the_bound(attach, trainer, proxy, concurrency):
+    now, most, together = set(), [], threading.Barrier(concurrency, timeout=30)
+
+    def meet(path, body, forward):
+        now.add(body["rid"])
+        most.append(len(now))
+        together.wait()  # Fewer at once would never get past this.
+        result = forward(body)
+        now.remove(body["rid"])
+        return result
+
+    with attach(sglang={"concurrency": concurrency}) as rollouts:
+        rollouts.publish(trainer, "v1")
+        honest, proxy.fault = proxy.fault, meet
+        assert len(rollouts.play(group_seeds(12, 0))) == 12
+        proxy.fault = honest
+    assert max(most) == concurrency
+    assert len({body["sampling_params"]["sampling_seed"] for body in episodes_played_with(proxy, "v1")}) == 36
+
+
+def test_an_abort_ends_a_long_reply_on_the_server_and_gives_none_of_it(attach, proxy):
+    def abort_soon():
+        while "/generate" not in dict(proxy.seen):
+            time.sleep(0.01)
+        time.sleep(0.2)
+        engine.abort()
+
+    def note(path, body, forward):
+        answers[path] = forward(body)
+        return answers[path]
+
+    answers, proxy.fault = {}, note
+    with attach() as rollouts, pytest.raises(Aborted):
+        engine = rollouts.workers[0].engine
+        threading.Thread(target=abort_soon).start()
+        engine.generate([Request((5, 6, 7), 0)], Sampling(0.01, 4000, frozenset({1})), None)
+    assert answers["/generate"][1]["meta_info"]["finish_reason"]["type"] == "abort"
+
+
+def test_a_reply_that_someone_else_aborts_is_asked_for_again(attach, proxy, served):
+    def abort_the_first(path, body, forward):
+        if path == "/generate" and not reasons:
+            threading.Timer(0.1, served[1].call, ("/abort_request", {"abort_all": True})).start()
+        result = forward(body)
+        if path == "/generate":
+            reasons.append(result[1]["meta_info"]["finish_reason"]["type"])
+        return result
+
+    reasons, proxy.fault = [], abort_the_first
+    with attach() as rollouts:
+        (reply,) = rollouts.workers[0].engine.generate(
+            [Request((5, 6, 7), 0)], Sampling(0.01, 150, frozenset({1})), None
+        )
+    assert reasons == ["abort", "length"] and len(reply.ids) == 150
+
+
+def test_a_hung_server_times_out_and_with_none_left_the_run_saves_and_stops(attach, trainer, proxy, tmp_path):
+    def freeze_in_step_3(path, body, forward):
+        if episodes_played_with(proxy, "dapo-2"):
+            for process in processes:
+                process.suspend()
+        return forward(body)
+
+    processes = supervisors_under(psutil.Process())[0].children(recursive=True)
+    options = {"timeout": 3, "start_timeout": 0.1}
+    try:
+        with (
+            attach(sglang=options, restarts=0) as rollouts,
+            run_of(trainer, rollouts, tmp_path / "run") as (folder, go),
+        ):
+            proxy.fault = freeze_in_step_3
+            with pytest.raises(EngineDown, match=r"(?s)no engine is left.*no answer in 3 s.*saved at dapo step 2"):
+                go()
+    finally:
+        proxy.fault = lambda path, body, forward: forward(body)
+        for process in processes:
+            process.resume()
+    assert folder.checkpoint.folder.name == "dapo-000002" and len(folder.rows) == 2
+
+
+def test_the_users_server_must_have_the_keys_and_flags_that_the_recipe_needs(attach, served):
+    def refusal(**changes):
+        with pytest.raises(InputError) as raised, attach(**changes) as rollouts:
+            rollouts.workers[0].engine.release_cache()
+        assert served[0].keys.api not in str(raised.value)
+        return str(raised.value)
+
+    assert "NIBBLE_SGLANG_API_KEY" in refusal(keys=Keys())
+    assert "NIBBLE_SGLANG_ADMIN_KEY" in refusal(keys=Keys(served[0].keys.api, "wrong"))
+    assert "with --enable-return-routed-experts" in refusal(routing_replay=True)
+    other = model_settings(device="cpu", lora={"rank": 16, "experts": "shared_outer"})
+    assert "with --max-lora-rank 16 or more, and with --experts-shared-outer-loras" in refusal(model=other)
+
+
+def test_an_id_outside_the_vocabulary_is_refused(attach):
+    with attach() as rollouts, pytest.raises(InputError, match="outside the base's vocabulary"):
+        rollouts.workers[0].engine.score((1, 448), None)
