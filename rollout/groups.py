@@ -28,6 +28,11 @@ class Group:
     def is_constant(self) -> bool:
         return max(self.rewards) == min(self.rewards)
 
+    @property
+    def is_identical(self) -> bool:
+        """Whether every episode sampled the same ids, turn for turn."""
+        return len({tuple(turn.reply.ids for turn in episode.turns) for episode in self.episodes}) == 1
+
 
 @dataclass(frozen=True)
 class Collection:
@@ -49,6 +54,7 @@ class Collection:
             "rollout/truncated_ratio": fmean(reply.truncated for reply in replies),
             "rollout/over_budget_ratio": fmean(episode.is_over_budget for episode in episodes),
             "rollout/constant_groups": fmean(group.is_constant for group in self.drawn),
+            "rollout/identical_groups": fmean(group.is_identical for group in self.drawn),
             "rollout/kept_groups": len(self.kept),
             "rollout/version_lag": self.version_lag,
             **{f"env/{name}": value for name, value in mean_info(episodes).items()},

@@ -109,6 +109,7 @@ def test_constant_groups_are_replaced_and_still_counted_in_the_metrics():
         "rollout/truncated_ratio": 0.0,
         "rollout/over_budget_ratio": 0,
         "rollout/constant_groups": 0.5,
+        "rollout/identical_groups": 1.0,
         "rollout/kept_groups": 2,
         "rollout/version_lag": 0,
         "env/x": 6.0,
