@@ -1,7 +1,7 @@
 """nibble's public Python names. Importing it also registers `nibble/Mario-v0` with Gymnasium."""
 
 import envs as _envs  # noqa: F401
-from policy.errors import CheckFailed, InputError
+from policy.errors import CheckFailed, Collapsed, InputError
 from rl.api import load, train
 
-__all__ = ["CheckFailed", "InputError", "load", "train"]
+__all__ = ["CheckFailed", "Collapsed", "InputError", "load", "train"]

@@ -1,4 +1,4 @@
-"""The two kinds of failure that nibble explains in words instead of a traceback."""
+"""The kinds of failure that nibble explains in words instead of a traceback."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class CheckFailed(RuntimeError):
     """A safety check failed, so going on would train on something other than what was asked."""
+
+
+class Collapsed(CheckFailed):
+    """The policy has stopped learning, or its numbers are no longer finite."""

@@ -28,6 +28,8 @@ class Probe:
     adapted: tuple[float, ...]
     rounding: float
     """How far bf16 rounding alone moves the adapted ones, on average."""
+    jitter: float
+    """How far they move when merely computed again, as a GPU adds in no fixed order."""
     is_bf16: bool
 
 

@@ -28,5 +28,6 @@ rollout:
   gpus: 8
   max_tokens: 8  # One word, and the end of the turn.
   history: all
+  sglang: {concurrency: 64}  # With more long episodes at once, they would evict each other from the cache.
 plan:
   gpu: B200

@@ -19,11 +19,14 @@ from rl.placement import Slot
 from rl.process import prepare_model_process
 from rollout.engine import Aborted, EngineDown
 from rollout.fleet import on_replica
+from rollout.settings import RolloutSettings
 from rollout.sync_check import SyncReport
 from trainer.layout import Peers
 from trainer.settings import TrainerSettings
 
-_CLOSE_SECONDS = 60.0
+_CLOSE_SECONDS, _PING_SECONDS, _PLACE_SECONDS = 60.0, 5.0, 600.0
+_SPARE_THREADS = 4  # An actor that is full of episodes must still hear an abort.
+_DEATHS = ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError
 
 
 class Host:
@@ -61,7 +64,10 @@ class Host:
         return self._object.describe_adapter(name, lambda shard: references.append(ray.put(shard))), references
 
     def get_shards(self, version: Any, references: list[Any]) -> Any:
-        return self._object.receive(version, map(ray.get, references))
+        try:
+            return self._object.receive(version, map(ray.get, references))
+        except ray.exceptions.ObjectLostError:
+            raise EngineDown(f"adapter {version.name} was lost with the trainer that had sent it") from None
 
 
 def _host(slot: Slot, threads: int = 1) -> Any:
@@ -82,6 +88,10 @@ def wait_for(references: list[Any]) -> list[Any]:
         raise
 
 
+class TrainerDown(CheckFailed):
+    """A rank died."""
+
+
 class RemoteTrainer:
     """Has the methods of `trainer.trainer.Trainer`. Each is called on every rank, and gives rank 0's result."""
 
@@ -95,53 +105,69 @@ class RemoteTrainer:
         seed: int,
     ) -> None:
         """The ranks meet in the folder `shared`."""
-        meeting = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".ranks-", dir=shared)))
-        on_one_node = len({slot.node for slot in slots}) == 1
-        self._actors = list(map(_host, slots))
-        for actor in self._actors:
-            stack.callback(ray.kill, actor)
-        self.starting = [
-            actor.build.remote(
-                meeting,
-                (),
-                "trainer.trainer.Trainer",
-                model,
-                settings,
-                seed,
-                Peers(rank, meeting / "file", on_one_node),
-            )
-            for rank, actor in enumerate(self._actors)
-        ]
+        self._slots, self._shared, self._arguments = slots, shared, (settings, seed)
+        self._life = stack.enter_context(ExitStack())
+        self._start(model)
+
+    def _start(self, model: ModelSettings) -> None:
+        meeting = Path(self._life.enter_context(tempfile.TemporaryDirectory(prefix=".ranks-", dir=self._shared)))
+        on_one_node = len({slot.node for slot in self._slots}) == 1
+        self._actors = list(map(_host, self._slots))
+        self._placed, self.starting = [actor.gpus.remote() for actor in self._actors], []
+        for rank, actor in enumerate(self._actors):
+            self._life.callback(ray.kill, actor)
+            arguments = model, *self._arguments, Peers(rank, meeting / "file", on_one_node)
+            self.starting.append(actor.build.remote(meeting, (), "trainer.trainer.Trainer", *arguments))
+
+    def restart(self, model: ModelSettings) -> None:
+        """All ranks, since those that live are waiting for the dead one."""
+        self._life.close()
+        self._start(model)
+        if ray.wait(self._placed, num_returns=len(self._placed), timeout=_PLACE_SECONDS)[1]:
+            raise TrainerDown(f"the cluster had no room for the trainer's ranks in {_PLACE_SECONDS:g} s")
+        self.results(self.starting)
 
     def __getattr__(self, method: str) -> Any:
         def call(*args: Any) -> Any:
             stored = ray.put(args)  # Once, and not once a rank.
-            return wait_for([actor.call.remote(method, stored) for actor in self._actors])[0]
+            return self.results([actor.call.remote(method, stored) for actor in self._actors])[0]
 
         return call
 
     def put_adapter(self, name: str) -> tuple[Any, list[Any]]:
-        return wait_for([actor.put_adapter.remote(name) for actor in self._actors])[0]
+        return self.results([actor.put_adapter.remote(name) for actor in self._actors])[0]
 
     def gpus(self) -> list[list[str]]:
         """Each rank's, as its node numbers them."""
-        return wait_for([actor.gpus.remote() for actor in self._actors])
+        return self.results(self._placed)
+
+    def results(self, references: list[Any]) -> list[Any]:
+        try:
+            return wait_for(references)
+        except ray.exceptions.RayError:  # A rank that has lost its peer may say so before Ray does.
+            pings = [actor.gpus.remote() for actor in self._actors]
+            for ping in ray.wait(pings, num_returns=len(pings), timeout=_PING_SECONDS)[0]:
+                try:
+                    ray.get(ping)
+                except _DEATHS as error:
+                    raise TrainerDown(f"trainer rank {pings.index(ping)} died: {_last_line(error)}") from None
+            raise
 
 
 class RemoteWorker:
     """Has the methods of `rollout.worker.RolloutWorker`, which it builds from `args`. Any thread may call them."""
 
-    def __init__(self, name: str, slot: Slot, stored: Path, threads: int, start_seconds: float, *args: Any) -> None:
-        self.name, self._threads, self._start_seconds = name, threads, start_seconds
-        self._actor = _host(slot, threads)
+    def __init__(self, name: str, slot: Slot, stored: Path, settings: RolloutSettings, *args: Any) -> None:
+        self.name, self._options, self._has_server = name, settings.sglang, settings.engine == "sglang"
+        self._actor = _host(slot, self._options.concurrency + _SPARE_THREADS if self._has_server else 1)
         self.starting = [self._actor.build.remote(stored, slot.borrowed_gpus, "rollout.worker.RolloutWorker", *args)]
 
     def __getattr__(self, method: str) -> Any:
         return lambda *args: self._result(self._actor.call.remote(method, args))
 
     def wait_until_started(self) -> None:
-        if not ray.wait(self.starting, timeout=self._start_seconds)[0]:  # Its node may be gone for good.
-            raise EngineDown(f"its actor did not start in {self._start_seconds:g} s")
+        if not ray.wait(self.starting, timeout=(seconds := self._options.start_timeout + _PLACE_SECONDS))[0]:
+            raise EngineDown(f"its actor did not start in {seconds:g} s")  # Its node may be gone for good.
         self._result(*self.starting)
 
     def abort(self) -> None:
@@ -151,17 +177,21 @@ class RemoteWorker:
         return self._result(self._actor.get_shards.remote(version, references))
 
     def close(self) -> None:
-        if self._threads > 1:  # One with a single thread may be busy, and has no server to stop.
+        if self._has_server:  # The others have nothing to stop, and their one thread may be busy.
             ray.wait([self._actor.close.remote()], timeout=_CLOSE_SECONDS)
         ray.kill(self._actor)
 
     def _result(self, reference: Any) -> Any:
+        seconds = self._options.timeout
+        while self._has_server and not ray.wait([reference], timeout=seconds)[0]:  # An episode may well take longer.
+            if not ray.wait([reference, self._actor.gpus.remote()], timeout=seconds)[0]:
+                raise EngineDown(f"its actor gave no sign of life in {seconds:g} s (rollout.sglang.timeout)")
         try:
             return wait_for([reference])[0]
         except ray.exceptions.RayTaskError:
             raise
-        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
-            raise EngineDown(f"its actor died: {str(error).splitlines()[-1]}") from None
+        except _DEATHS as error:
+            raise EngineDown(f"its actor died: {_last_line(error)}") from None
 
 
 def wait_until_started(*handles: RemoteTrainer | RemoteWorker) -> None:
@@ -172,4 +202,8 @@ def wait_until_started(*handles: RemoteTrainer | RemoteWorker) -> None:
         if isinstance(handle := by_reference.pop(done), RemoteWorker):
             on_replica(handle, RemoteWorker.wait_until_started)
         else:
-            wait_for([done])
+            handle.results([done])
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[-1][:300]

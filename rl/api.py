@@ -26,7 +26,8 @@ from rl.recipe import load_recipe, with_absolute_paths
 from rl.run_folder import RunFolder, nearest_folder, newest_adapter
 from rl.schema import STAGES, Recipe
 from rl.sft_data import read_sft_data
-from rl.steps import has_reached_target, steps_left
+from rl.steps import has_ended_early, steps_left
+from rl.tracking import send_what_was_lost
 
 log = logging.getLogger("nibble")
 
@@ -35,7 +36,8 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
     """Run SFT, then DAPO, going on from the last checkpoint in `run_dir` if there is one.
 
     `recipe` is a YAML file or a shipped recipe's name, and each override is `dotted.key=value`.
-    Raises `InputError` for bad input, and `CheckFailed` when a safety check stops the run.
+    Raises `InputError` for bad input, and `CheckFailed` when a safety check stops the run, which is a
+    `Collapsed` if it is the collapse guard.
     """
     show_logs()
     typed = load_recipe(os.fspath(recipe), overrides)
@@ -67,8 +69,12 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
             log.info(
                 f"{folder.path} has already finished, so nothing was trained: raise its steps, or choose a new run_dir"
             )
-        if has_reached_target(settings, folder.rows):
-            log.info("DAPO has reached dapo.target: set dapo.target=null to train past it")
+            folder.prune(is_final=True)
+            send_what_was_lost(settings, folder)
+        if reason := has_ended_early(settings, folder.rows):
+            log.info(reason)
+        if (best := folder.best_checkpoint()) and best != folder.checkpoint:
+            log.info(f"the best checkpoint by evaluation is not the newest, but {best.folder}")
     video = folder.video_path(folder.rows[-1]["stage"]) if folder.rows and "eval/reward" in folder.rows[-1] else None
     print_summary(folder.rows, folder.path / "adapter", video if video and video.exists() else None)
 
@@ -184,7 +190,7 @@ def _with_first_adapter(recipe: Recipe) -> Recipe:
     recipe = with_absolute_paths(recipe)
     model = recipe.model
     if model.warm_start and (checkpoint := newest_checkpoint(Path(recipe.run_dir))):
-        checkpoint.check_whole()  # It stands in for the warm start, which may be gone by now.
+        # It stands in for the warm start, which may be gone by now.
         model = model.model_copy(update={"warm_start": str(checkpoint.folder / "adapter")})
     return recipe.model_copy(update={"model": model})
 

@@ -1,15 +1,17 @@
 """Checkpoints: folders that appear whole or not at all."""
 
+import hashlib
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from policy.adapter_files import read_spec
 from policy.errors import InputError
-from policy.files import flush_to_disk, open_tensors, read_versioned, write_versioned
+from policy.files import flush_to_disk, open_tensors, read_json, read_versioned, write_versioned
 from policy.prepare import expert_format
 from policy.settings import ModelSettings
 from policy.source import find_source
@@ -44,13 +46,33 @@ class Checkpoint:
     stage: Stage
     step: int
 
-    def check_whole(self) -> None:
+    def damage(self, reading_all: bool = True) -> str | None:
+        """What is wrong with it, if anything. Headers alone show a file that is cut short, but not a changed byte."""
         try:
-            _check_files(self.folder)
-        except InputError as error:
-            raise InputError(
-                f"checkpoint {self.folder} is damaged, so delete it to go on from an older one. {error}"
-            ) from None
+            state = read_json(self.folder / _STATE)
+            if state.get("format_version", FORMAT_VERSION) == FORMAT_VERSION:  # A later one is refused as such.
+                _check_files(self.folder)
+                if "model" not in state:
+                    return f"{_STATE} does not say what it was trained on"
+                if (
+                    reading_all
+                    and (stored := state.get("sha256"))
+                    and stored != (found := _checksums(self.folder, stored))
+                ):
+                    return f"{min(name for name in stored if stored[name] != found[name])} does not match its checksum"
+        except (InputError, OSError) as error:
+            return str(error)
+        return None
+
+    def set_aside(self, reason: str) -> Path:
+        """Under a name that is no checkpoint's, in place of any that was set aside before as the same."""
+        shutil.rmtree(aside := self.folder.with_suffix(f".{reason}"), ignore_errors=True)
+        return self.folder.rename(aside)
+
+    def delete(self) -> None:
+        shutil.rmtree(
+            self.folder.rename(_fresh_scratch(self.folder.parent))
+        )  # Half deleted, it must not pass for whole.
 
     def check_identity(self, identity: dict[str, Any]) -> None:
         stored = read_versioned(self.folder / _STATE, FORMAT_VERSION).get("model", {})
@@ -76,7 +98,9 @@ def list_checkpoints(root: Path) -> list[Checkpoint]:
 
 
 def newest_checkpoint(run_dir: Path) -> Checkpoint | None:
-    return next(reversed(list_checkpoints(run_dir / "checkpoints")), None)
+    """Of those that are not plainly damaged."""
+    newest_first = reversed(list_checkpoints(run_dir / "checkpoints"))
+    return next((checkpoint for checkpoint in newest_first if not checkpoint.damage(reading_all=False)), None)
 
 
 def check_trained_on(run_dir: Path, model: ModelSettings) -> None:
@@ -84,24 +108,36 @@ def check_trained_on(run_dir: Path, model: ModelSettings) -> None:
         checkpoint.check_identity(model_identity(model))
 
 
-def write_checkpoint(
-    root: Path, stage: Stage, step: int, identity: dict[str, Any], fill: Callable[[Path], None]
-) -> Checkpoint:
+def folder_name(stage: Stage, step: int) -> str:
+    return f"{stage}-{step:06d}"
+
+
+def write_checkpoint(checkpoint: Checkpoint, identity: dict[str, Any], fill: Callable[[Path], None]) -> None:
+    root = checkpoint.folder.parent
     draft = _fresh_scratch(root)
-    draft.mkdir(parents=True)
-    fill(draft)
-    _check_files(draft)  # The trainer wrote them, perhaps from another node.
-    write_versioned(draft / _STATE, FORMAT_VERSION, {"stage": stage, "step": step, "model": identity})
-    for path in [*draft.rglob("*"), draft]:
-        flush_to_disk(path)
-    folder = draft.rename(root / f"{stage}-{step:06d}")
+    try:
+        draft.mkdir(parents=True)
+        fill(draft)
+        _check_files(draft)  # The trainer wrote them, perhaps from another node.
+        names = sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
+        state = {"stage": checkpoint.stage, "step": checkpoint.step, "model": identity}
+        write_versioned(draft / _STATE, FORMAT_VERSION, state | {"sha256": _checksums(draft, names)})
+        for path in [*draft.rglob("*"), draft]:
+            flush_to_disk(path)
+    except OSError:
+        _fresh_scratch(root)  # The disk may be full, and the next launch needs room.
+        raise
+    draft.rename(checkpoint.folder)
     flush_to_disk(root)
-    return Checkpoint(folder, stage, step)
 
 
-def prune_checkpoints(root: Path, keep: int) -> None:
-    for checkpoint in list_checkpoints(root)[:-keep]:
-        shutil.rmtree(checkpoint.folder.rename(_fresh_scratch(root)))  # Half deleted, it must not pass for whole.
+def _checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    def checksum(name: str) -> tuple[str, str]:
+        with (folder / name).open("rb") as file:
+            return name, hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor() as pool:
+        return dict(pool.map(checksum, names))
 
 
 def _check_files(folder: Path) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import typer
 
 from policy import prepare
-from policy.errors import CheckFailed, InputError
+from policy.errors import CheckFailed, Collapsed, InputError
 from policy.progress import show_logs
 from rl import api, export
 from rl.display import print_table
@@ -121,7 +121,7 @@ def _exit_status(interrupted: str = "interrupted") -> Iterator[None]:
         yield
     except (InputError, CheckFailed) as error:
         print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+        raise typer.Exit(2 if isinstance(error, InputError) else 3 if isinstance(error, Collapsed) else 1) from None
     except KeyboardInterrupt:
         print(interrupted, file=sys.stderr)
         raise typer.Exit(1) from None

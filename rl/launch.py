@@ -1,10 +1,15 @@
 """Taking the actors to where the run stands, and handing them to the loop."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from policy.errors import CheckFailed
 from policy.messages import Sample
+from policy.settings import ModelSettings
+from rl.actors import RemoteTrainer, TrainerDown
+from rl.checkpoints import Checkpoint
 from rl.display import StepDisplay
 from rl.loop import run_dapo, run_sft
 from rl.run import Run
@@ -12,41 +17,79 @@ from rl.run_folder import RunFolder
 from rl.schema import Recipe
 from rl.startup import start_actors
 from rl.steps import steps_left
-from rl.tracking import wandb_logger
+from rl.tracking import Tracker, wandb_tracker
 from rollout.groups import group_seeds
+from rollout.rollouts import Rollouts
 
 log = logging.getLogger("nibble")
 
 
 def launch(recipe: Recipe, folder: RunFolder, sft_rows: Sequence[Sample]) -> None:
     with ExitStack() as stack:
-        model = recipe.model
-        if folder.checkpoint:  # Its adapter says which factors there are. The recipe's warm start may be gone.
-            model = model.model_copy(update={"warm_start": str(folder.path / "adapter")})
-        trainer, rollouts = start_actors(
-            stack, recipe.model_copy(update={"model": model}), folder.path, folder.engine_logs
-        )
-        if checkpoint := folder.checkpoint:
-            log.info(f"going on from {checkpoint.folder}")
-            trainer.restore(checkpoint.folder, recipe.stage(checkpoint.stage))
-        else:
-            trainer.load_first_adapter()
-
+        loaded = recipe.model_copy(update={"model": _model_to_load(recipe, folder)})
+        trainer, rollouts = start_actors(stack, loaded, folder.path, folder)
         if recipe.sft and rollouts and recipe.records_teacher and steps_left(recipe, folder, "sft"):
-            seeds = [group_seeds(1, recipe.seed, "teacher", n)[0] for n in range(recipe.sft.teacher_episodes)]
-            episodes = rollouts.demonstrate(seeds)
-            sft_rows = [sample for episode in episodes for sample in episode.samples()]
-            if cut := sum(episode.is_over_budget for episode in episodes):
-                log.warning(f"{cut} of the teacher's episodes were ended early, at trainer.token_budget")
-            log.info(f"recorded {len(sft_rows)} rows in {len(seeds)} episodes of the teacher")
-
+            sft_rows = _teacher_rows(rollouts, recipe.sft.teacher_episodes, recipe.seed)
         folder.write_recipe()
-        track = stack.enter_context(wandb_logger(recipe, folder))
-        run = Run(recipe, folder, trainer, rollouts, stack.enter_context(StepDisplay().live()), track)
-        with run.saved_if_engines_are_lost():
-            if rollouts:
-                rollouts.make_room()  # SFT needs no engine until its evaluation.
+        tracker = stack.enter_context(wandb_tracker(recipe, folder))
+
+        deaths: Counter[Checkpoint | None] = Counter()
+        while True:
+            try:
+                if rollouts:
+                    rollouts.make_room()  # Until an engine is next needed.
+                if deaths:
+                    trainer.restart(_model_to_load(recipe, folder))
+                return _train(recipe, folder, trainer, rollouts, sft_rows, tracker)
+            except TrainerDown as error:
+                deaths[folder.checkpoint] += 1
+                _go_back(folder, error, deaths[folder.checkpoint], recipe.trainer.restarts)
+                if rollouts:
+                    rollouts.forget_adapter()
+
+
+def _model_to_load(recipe: Recipe, folder: RunFolder) -> ModelSettings:
+    """A checkpoint's adapter says which factors there are. The recipe's warm start may be gone."""
+    return recipe.model.model_copy(update={"warm_start": str(folder.path / "adapter")} if folder.checkpoint else {})
+
+
+def _teacher_rows(rollouts: Rollouts, count: int, seed: int) -> list[Sample]:
+    episodes = rollouts.demonstrate([group_seeds(1, seed, "teacher", number)[0] for number in range(count)])
+    rows = [sample for episode in episodes for sample in episode.samples()]
+    if cut := sum(episode.is_over_budget for episode in episodes):
+        log.warning(f"{cut} of the teacher's episodes were ended early, at trainer.token_budget")
+    log.info(f"recorded {len(rows)} rows in {len(episodes)} episodes of the teacher")
+    return rows
+
+
+def _train(
+    recipe: Recipe,
+    folder: RunFolder,
+    trainer: RemoteTrainer,
+    rollouts: Rollouts | None,
+    sft_rows: Sequence[Sample],
+    tracker: Tracker,
+) -> None:
+    if checkpoint := folder.checkpoint:
+        log.info(f"going on from {checkpoint.folder}")
+        trainer.restore(checkpoint.folder, recipe.stage(checkpoint.stage))
+    else:
+        trainer.load_first_adapter()
+    with StepDisplay().live() as display:
+        run = Run(recipe, folder, trainer, rollouts, display, tracker)
+        with run.saved_if_cut_short():
             if recipe.sft:
                 run_sft(run, trainer, sft_rows, recipe.sft, recipe.seed)
             if recipe.dapo and rollouts and steps_left(recipe, folder, "dapo"):
                 run_dapo(run, trainer, rollouts, recipe.dapo, recipe.rollout, recipe.seed)
+
+
+def _go_back(folder: RunFolder, error: TrainerDown, deaths: int, restarts: int) -> None:
+    origin = folder.checkpoint.folder if folder.checkpoint else "the start"
+    if deaths > restarts:
+        raise CheckFailed(
+            f"{error}\nIt has used up trainer.restarts={restarts}: look for a lack of memory or a failing node, "
+            f"and the same command goes on from {origin}"
+        ) from None
+    log.warning(f"{error}\nRestart {deaths} of {restarts} begins, from {origin}")
+    folder.rewind()

@@ -16,9 +16,10 @@ from rollout.supply import GroupSupply
 
 def run_sft(run: Run, trainer: RemoteTrainer, samples: Sequence[Sample], sft: SftSettings, seed: int) -> None:
     for step in run.remaining_steps("sft"):
-        with run.timing("actor_train"):
-            report = trainer.sft_step(sft_batch(samples, sft.batch_size, seed, step), sft.lr_at(step))
-        run.record(step, report.metrics())
+        with run.updating():
+            with run.timing("actor_train"):
+                report = trainer.sft_step(sft_batch(samples, sft.batch_size, seed, step), sft.lr_at(step))
+            run.record(step, report.metrics())
 
 
 def run_dapo(
@@ -28,13 +29,16 @@ def run_dapo(
     rollouts.publish(trainer, run.adapter_name)
     for step in run.remaining_steps("dapo"):
         with run.timing("rollout"):
-            groups = supply.take(step)  # Dynamic sampling happens in here. With overlap, the next step's now begins.
-        with run.timing("actor_train"):
+            # Dynamic sampling happens in here. With overlap, the next step's then begins.
+            groups = supply.take(step, while_waiting=run.save_if_no_engine_serves)
             rollouts.make_room()
-            report = trainer.dapo_step(with_advantages(groups.kept), dapo, sampling.temperature, step)
-        with run.timing("rollout"):
-            supply.wait()  # An adapter is replaced only after its last episode.
-        with run.timing("sync"):
-            rollouts.publish(trainer, f"dapo-{step}")  # Returns once every engine that serves has proved it.
-        run.folder.write_episodes(f"dapo-{step:06d}", groups.drawn[0].episodes)
-        run.record(step, groups.metrics() | report.metrics() | {"rollout/engines": len(rollouts.workers)})
+        with run.updating():
+            with run.timing("actor_train"):
+                report = trainer.dapo_step(with_advantages(groups.kept), dapo, sampling.temperature, step)
+            with run.timing("rollout"):
+                supply.wait()  # An adapter is replaced only after its last episode.
+            with run.timing("sync"):
+                rollouts.publish(trainer, f"dapo-{step}")  # Returns once every engine that serves has proved it.
+            run.folder.write_episodes(f"dapo-{step:06d}", groups.drawn[0].episodes)
+            metrics = groups.metrics() | report.metrics() | {"rollout/engines": len(rollouts.workers)}
+            run.record(step, metrics)  # The collapse guard looks at them in here.

@@ -1,17 +1,21 @@
-"""A run's bookkeeping: which steps are left, and what happens at the end of each."""
+"""A run's bookkeeping: which steps are left, what happens at the end of each, and what is saved if it stops."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from rl.actors import RemoteTrainer
+from policy.errors import CheckFailed, Collapsed, InputError
+from rl import guard
+from rl.actors import RemoteTrainer, TrainerDown
 from rl.display import StepDisplay
 from rl.evaluation import evaluation_metrics, film_best, play_evaluation
-from rl.run_folder import Row, RunFolder
+from rl.guard import Row, Sign
+from rl.interruption import Interruption
+from rl.run_folder import RunFolder
 from rl.schema import Recipe, Stage
-from rl.steps import has_reached_target, steps_left
-from rollout.engine import EngineDown
+from rl.steps import has_ended_early, steps_left
+from rl.tracking import Tracker
 from rollout.rollouts import Rollouts
 
 log = logging.getLogger("nibble")
@@ -25,18 +29,23 @@ class Run:
         trainer: RemoteTrainer,
         rollouts: Rollouts | None,
         display: StepDisplay,
-        track: Callable[[Row], None],
+        tracker: Tracker,
     ) -> None:
         self.folder, self._recipe, self._trainer, self._rollouts = folder, recipe, trainer, rollouts
-        self._display, self._track = display, track
+        self._display, self._tracker, self._interruption = display, tracker, Interruption()
         self._timings: dict[str, float] = {}
+        self._warned_of: set[str] = set()
+        self._is_between_updates = True  # The trainer is then as the last line of the metrics left it.
 
     def remaining_steps(self, stage: Stage) -> Iterator[int]:
         """A stage that begins here gets a fresh optimizer. The caller must `record` each step."""
         self._stage, self._is_stage_over = stage, False
+        self._first_norm = self._trainer.adapter_norms()[1]
         for step in steps_left(self._recipe, self.folder, stage):
             if step == 1:
                 self._trainer.start_stage(self._recipe.stage(stage))
+            if stage == "dapo" and self.folder.checkpoint is None and step == 1:
+                self.folder.save_start(self._trainer.save)
             self._timings, self._step_start = {}, time.perf_counter()
             yield step
             if self._is_stage_over:
@@ -55,51 +64,101 @@ class Run:
         self._timings[key] = self._timings.get(key, 0.0) + time.perf_counter() - start
 
     @contextmanager
-    def saved_if_engines_are_lost(self) -> Iterator[None]:
-        """Their loss shows only when episodes are needed, and the trainer is then as the last recorded step left it."""
-        try:
+    def updating(self) -> Iterator[None]:
+        """From a step's first change to the adapter until it is recorded. An interruption waits for the end."""
+        with self._interruption.put_off():
+            self._is_between_updates = False
             yield
-        except EngineDown as error:
-            if not self.folder.rows:
+
+    @contextmanager
+    def saved_if_cut_short(self) -> Iterator[None]:
+        with self._interruption.listening():
+            try:
+                yield
+            except Collapsed as error:
+                healthy = self.folder.go_back_to_healthy()
+                kept = f"The last healthy checkpoint is {healthy.folder}" if healthy else "There is no checkpoint yet"
+                self._tracker.alert("the collapse guard stopped the run", f"{error}\n{kept}", "ERROR")
+                raise Collapsed(f"{error}\n{kept}. Change the recipe, and the run goes on from there") from None
+            except TrainerDown:
                 raise
-            stage, step = self.folder.rows[-1]["stage"], self.folder.rows[-1]["step"]
-            if not (saved := self.folder.checkpoint) or (saved.stage, saved.step) != (stage, step):
-                self.folder.save_checkpoint(stage, step, self._trainer.save)
-            raise EngineDown(
-                f"{error}\nThe run is saved at {stage} step {step}, and the same command goes on"
-            ) from None
+            except (CheckFailed, InputError, KeyboardInterrupt):
+                with suppress(TrainerDown):  # The signal, or the failure, may have reached it too.
+                    if not self._interruption.is_urgent:
+                        self._save_last_step()
+                raise
+
+    def save_if_no_engine_serves(self) -> None:
+        """A restart can take hours, and then fail."""
+        if self._rollouts and not self._rollouts.workers and self._unsaved_step():
+            with self._interruption.put_off():
+                self._save_last_step()
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
         """Log the step. The last of a stage is evaluated first, so that a checkpoint never lacks its line."""
         stage, steps = self._stage, self._recipe.stage(self._stage).steps
         row: Row = {"stage": stage, "step": step, **metrics, **self._timings}
         row["perf/step_time"] = time.perf_counter() - self._step_start
-        if row.get("rollout/kept_groups") == 0:
-            log.warning(f"step {step} trained on nothing: in every group, all episodes had the same reward")
-        if share := row.get("rollout/over_budget_ratio"):
-            log.warning(f"step {step}: {share:.0%} of episodes were ended early, at trainer.token_budget")
-        self._is_stage_over = self._reaches_target(row) or step == steps
-        if self._is_stage_over and self._rollouts and self._recipe.evaluates:
-            self._rollouts.publish(self._trainer, f"{stage}-{step}")
-            try:
+        self._is_stage_over = step == steps
+        try:
+            if stage == "dapo":
+                self._judge(row)
+            if self._is_stage_over and self._rollouts and self._recipe.evaluates:
+                self._rollouts.publish(self._trainer, f"{stage}-{step}")
                 row |= self._evaluate(self._rollouts)
-            except EngineDown:  # The step is worth saving without its evaluation.
-                self.folder.append(row)
-                self._track(row)
-                raise
-        self.folder.append(row)
-        self._track(row)
+        except (CheckFailed, InputError):  # The step is worth its line even so.
+            self._append(row)
+            raise
+        self._append(row)
         if self._is_stage_over or step % self._recipe.checkpoint.every == 0:
             self.folder.save_checkpoint(stage, step, self._trainer.save)
+        self.folder.prune(is_final=self._is_stage_over)
         self._display.show(
             [row for row in self.folder.rows[-100:] if row["stage"] == stage], steps, self._is_stage_over
         )
 
-    def _reaches_target(self, row: Row) -> bool:
-        target = self._recipe.dapo.target if self._recipe.dapo and self._stage == "dapo" else None
-        if target and target.metric not in row:
+    def _append(self, row: Row) -> None:
+        self.folder.append(row)
+        self._is_between_updates = True
+        self._tracker.send()
+
+    def _unsaved_step(self) -> tuple[Stage, int] | None:
+        saved, rows = self.folder.checkpoint, self.folder.rows
+        last = (rows[-1]["stage"], rows[-1]["step"]) if rows and self._is_between_updates else None
+        return None if saved and (saved.stage, saved.step) == last else last
+
+    def _save_last_step(self) -> None:
+        if unsaved := self._unsaved_step():
+            self.folder.save_checkpoint(*unsaved, self._trainer.save)
+            self.folder.prune(is_final=False)
+        if saved := self.folder.checkpoint:
+            log.warning(f"the run is saved at {saved.stage} step {saved.step}")
+
+    def _judge(self, row: Row) -> None:
+        """Add the guard's counters to a DAPO step's line, and act on them."""
+        step, before, patience = row["step"], self.folder.rows, self._recipe.guard.patience
+        if row["rollout/kept_groups"] == 0:
+            log.warning(f"step {step} trained on nothing: in every group, all episodes had the same reward")
+        if share := row["rollout/over_budget_ratio"]:
+            log.warning(f"step {step}: {share:.0%} of episodes were ended early, at trainer.token_budget")
+        if self._recipe.dapo and (target := self._recipe.dapo.target) and target.metric not in row:
             log.warning(f"dapo.target.metric is {target.metric}, which this step did not report: see metrics.jsonl")
-        return has_reached_target(self._recipe, [*self.folder.rows, row])
+        signs = guard.signs_in(row, before, self._first_norm)
+        row |= guard.counters(row, signs, before)
+        self._warn(step, signs)
+        if row[guard.SOLVED_STEPS] == 1:
+            log.info(f"step {step}: every episode succeeded, so the task looks solved")
+        if patience and row[guard.UNHEALTHY_STEPS] >= patience:
+            raise Collapsed(guard.diagnosis(signs, row[guard.UNHEALTHY_STEPS]))
+        self._is_stage_over |= has_ended_early(self._recipe, [*before, row]) is not None
+
+    def _warn(self, step: int, signs: list[Sign]) -> None:
+        """Of each sign, when it appears."""
+        for sign in (sign for sign in signs if sign.title not in self._warned_of):
+            text = f"step {step}: {sign.finding}" + (f". If it lasts: {sign.advice}" if sign.is_serious else "")
+            log.warning(text)
+            self._tracker.alert(sign.title, text)
+        self._warned_of = {sign.title for sign in signs}
 
     def _evaluate(self, rollouts: Rollouts) -> dict[str, float]:
         episodes = play_evaluation(rollouts, self._recipe.eval.episodes, self._recipe.seed)

@@ -1,7 +1,9 @@
 """Everything that a run stores."""
 
+import errno
 import fcntl
 import json
+import logging
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -12,24 +14,28 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from policy.errors import InputError
+from policy.errors import CheckFailed, InputError
 from policy.files import flush_to_disk, read_versioned, write_versioned
+from rl import retention
 from rl.checkpoints import (
     Checkpoint,
+    folder_name,
+    list_checkpoints,
     model_identity,
     newest_checkpoint,
     progress_key,
-    prune_checkpoints,
     write_checkpoint,
 )
+from rl.guard import Row
 from rl.schema import Recipe, Stage
 from rollout.episodes import Episode
 
 FORMAT_VERSION = 1
 _CONTENTS = ("recipe.yaml", "metrics.jsonl", "episodes", "checkpoints", "adapter")
 
-Row = dict[str, Any]
-"""A line of metrics.jsonl."""
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+log = logging.getLogger("nibble")
 
 
 def newest_adapter(run_dir: Path) -> Path:
@@ -48,7 +54,8 @@ class RunFolder:
         """Only reads. A recipe whose model differs from the stored run's is refused."""
         self._recipe, self._identity = recipe, model_identity(recipe.model)
         self.path = Path(recipe.run_dir)
-        self.engine_logs = self.path / "engines"
+        self._checkpoints = self.path / "checkpoints"
+        self._start = Checkpoint(self._checkpoints / ".start", "dapo", 0)
         self.rows: list[Row] = []
         self.run_id = secrets.token_hex(4)
         self.checkpoint: Checkpoint | None = None
@@ -72,13 +79,14 @@ class RunFolder:
             lock = (self.path / ".lock").open("w")
         except OSError as error:
             raise InputError(f"cannot write to run_dir ({error}): choose another") from None
-        with lock:
+        with lock, self._full_disk_explained():
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(
                     f"another process is training in {self.path}: stop it, or choose another run_dir"
                 ) from None
+            self._pass_over_damaged()
             self._read()  # Another process may have written until a moment ago.
             if self.checkpoint is None and (self.path / "adapter").exists():
                 raise InputError(
@@ -87,7 +95,9 @@ class RunFolder:
                 )
             self._replace("run.json", lambda draft: write_versioned(draft, FORMAT_VERSION, {"id": self.run_id}))
             (self.path / "episodes").mkdir(exist_ok=True)
-            self._rewind()
+            for meeting in self.path.glob(".ranks-*"):  # Left by a kill.
+                shutil.rmtree(meeting, ignore_errors=True)
+            self.rewind()
             try:
                 yield
             except InputError:
@@ -116,9 +126,38 @@ class RunFolder:
 
     def save_checkpoint(self, stage: Stage, step: int, fill: Callable[[Path], None]) -> None:
         flush_to_disk(self.path / "metrics.jsonl")
-        self.checkpoint = write_checkpoint(self.path / "checkpoints", stage, step, self._identity, fill)
-        self._copy_adapter(self.checkpoint)
-        prune_checkpoints(self.path / "checkpoints", self._recipe.checkpoint.keep)
+        checkpoint = Checkpoint(self._checkpoints / folder_name(stage, step), stage, step)
+        write_checkpoint(checkpoint, self._identity, fill)
+        self.checkpoint = checkpoint
+        self._copy_adapter(checkpoint)
+
+    def save_start(self, fill: Callable[[Path], None]) -> None:
+        """Where DAPO begins with no SFT. It stays hidden, and binds no resume, unless the guard goes back to it."""
+        if self._start.folder.exists():
+            self._start.delete()
+        write_checkpoint(self._start, self._identity, fill)
+
+    def prune(self, is_final: bool) -> None:
+        checkpoints = list_checkpoints(self._checkpoints)
+        for checkpoint in retention.dispensable(checkpoints, self.rows, self._recipe.checkpoint.keep, is_final):
+            checkpoint.delete()
+        if self._start.folder.exists() and retention.last_healthy(checkpoints, self.rows, is_final):
+            self._start.delete()
+
+    def best_checkpoint(self) -> Checkpoint | None:
+        return retention.best(list_checkpoints(self._checkpoints), self.rows)
+
+    def go_back_to_healthy(self) -> Checkpoint | None:
+        """Later checkpoints are set aside. Their lines stay, to be looked at, until the next launch."""
+        if self._start.folder.exists():
+            self._start.folder.rename(self._checkpoints / folder_name("dapo", 0))
+        checkpoints = list_checkpoints(self._checkpoints)
+        if healthy := retention.last_healthy(checkpoints, self.rows):
+            for checkpoint in reversed(checkpoints[checkpoints.index(healthy) + 1 :]):
+                checkpoint.set_aside("collapsed")
+            self.checkpoint = healthy
+            self._copy_adapter(healthy)
+        return self.checkpoint
 
     def write_episodes(self, name: str, episodes: Sequence[Episode]) -> None:
         with (self.path / "episodes" / f"{name}.jsonl").open("w") as file:
@@ -130,11 +169,11 @@ class RunFolder:
     def video_path(self, stage: Stage) -> Path:
         return self.path / "episodes" / f"{stage}.gif"
 
-    def _rewind(self) -> None:
+    def rewind(self) -> None:
         """Steps after the checkpoint will be taken again, so their lines go, as does a line that a kill cut short."""
         path = self.path / "metrics.jsonl"
+        self.rows = []
         if self.checkpoint:
-            self.checkpoint.check_whole()
             self._copy_adapter(self.checkpoint)
             last = progress_key(self.checkpoint.stage, self.checkpoint.step)
             lines = path.read_text().split("\n")[:-1] if path.exists() else []
@@ -143,6 +182,40 @@ class RunFolder:
             except (ValueError, KeyError, TypeError) as error:
                 raise InputError(f"{path} has a damaged line ({error!r}): delete that line") from None
         self._replace(path.name, lambda draft: draft.write_text("".join(json.dumps(row) + "\n" for row in self.rows)))
+
+    def _pass_over_damaged(self) -> None:
+        """Nothing is moved unless there is a whole checkpoint to go on from."""
+        damaged: dict[Checkpoint, str] = {}
+        for checkpoint in reversed(list_checkpoints(self._checkpoints)):
+            if damage := checkpoint.damage():
+                damaged[checkpoint] = damage
+                continue
+            for newer, damage in damaged.items():
+                aside = newer.set_aside("damaged")
+                log.warning(
+                    f"{newer.folder} is damaged ({damage}). It is now {aside.name}, and {checkpoint.folder} is used"
+                )
+            return
+        if damaged:
+            found = "; ".join(f"{checkpoint.folder} is damaged ({damage})" for checkpoint, damage in damaged.items())
+            raise InputError(
+                f"{found}. There is no other checkpoint: restore one from a copy, or choose a new run_dir, "
+                f"with model.warm_start={self.path / 'adapter'}"
+            )
+
+    @contextmanager
+    def _full_disk_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = getattr(error, "cause", error)  # Ray wraps an actor's error.
+            if cause.errno not in _NO_ROOM:
+                raise
+            kept = f"checkpoint {self.checkpoint.folder}, which is whole" if self.checkpoint else "the start"
+            raise CheckFailed(
+                f"cannot write to {self.path} ({cause.strerror}): "
+                f"free some space, and the same command goes on from {kept}"
+            ) from None
 
     def _copy_adapter(self, checkpoint: Checkpoint) -> None:
         (self.path / "adapter").mkdir(exist_ok=True)

@@ -42,6 +42,12 @@ class CheckpointSettings(Section):
     every: int = Field(default=10, ge=1)
     """Steps between checkpoints. The end of a stage makes one too."""
     keep: int = Field(default=3, ge=1)
+    """The newest. The best by evaluation and the last healthy one are kept too."""
+
+
+class GuardSettings(Section):
+    patience: int | None = Field(default=5, ge=1)
+    """Unhealthy steps in a row that stop the run, and solved ones that finish it. null only warns."""
 
 
 class WandbSettings(Section):
@@ -76,6 +82,7 @@ class Recipe(Section):
     plan: PlanSettings = PlanSettings()
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    guard: GuardSettings = GuardSettings()
     wandb: WandbSettings = WandbSettings()
 
     def stage(self, name: Stage) -> StageSettings:

@@ -3,20 +3,19 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from rl.actors import RemoteTrainer, RemoteWorker, wait_until_started
 from rl.cluster import ray_cluster
 from rl.placement import Slot, beside_trainer, placement
 from rl.plan import make_plan
+from rl.run_folder import RunFolder
 from rl.schema import Recipe
 from rollout.rollouts import Rollouts
 from rollout.settings import RolloutSettings
 from rollout.sglang.servable import check_servable
 from rollout.sglang.site import Site
-
-_SPARE_THREADS = 4  # An actor that is full of episodes must still hear an abort.
-_ACTOR_START_SECONDS = 600
 
 EngineLauncher = Callable[[int, Slot], RemoteWorker]
 
@@ -24,7 +23,7 @@ log = logging.getLogger("nibble")
 
 
 def start_actors(
-    stack: ExitStack, recipe: Recipe, shared: Path, logs: Path | None = None
+    stack: ExitStack, recipe: Recipe, shared: Path, folder: RunFolder | None = None
 ) -> tuple[RemoteTrainer, Rollouts | None]:
     """With their wiring proved, and a canary in place of the adapter. `shared` is a folder that every node can see."""
     model, settings, targets = recipe.model, recipe.rollout, recipe.model.lora.targets
@@ -35,7 +34,7 @@ def start_actors(
     log.info(
         f"loading {model.base}, on {'GPUs' if places.device == 'cuda' else 'the CPU'}, with {recipe.trainer.layout}"
     )
-    launch_engine = _engine_launcher(recipe, places.device, shared, logs) if recipe.plays else None
+    launch_engine = _engine_launcher(recipe, places.device, shared, folder) if recipe.plays else None
     trainer = RemoteTrainer(stack, places.trainer, shared, model, recipe.trainer, recipe.seed)
     rollouts = _start_rollouts(stack, launch_engine, places.rollouts, settings) if launch_engine and replicas else None
     wait_until_started(trainer, *(rollouts.workers if rollouts else ()))
@@ -71,20 +70,20 @@ def _server_gpus(recipe: Recipe) -> int | None:
     return recipe.rollout.gpus if recipe.rollout.launches_servers else 0
 
 
-def _engine_launcher(recipe: Recipe, device: str, stored: Path, logs: Path | None) -> EngineLauncher:
+def _engine_launcher(recipe: Recipe, device: str, stored: Path, folder: RunFolder | None) -> EngineLauncher:
     model, settings, cache_tokens = recipe.model.model_copy(update={"device": device}), recipe.rollout, None
     if settings.engine == "sglang":
         check_servable(model, settings, device == "cuda")
     if settings.colocate and device == "cuda" and not (cache_tokens := make_plan(recipe).cache_tokens):
         log.warning("the plan knows no GPU that fits, so SGLang will size its own cache: set plan.gpu")
-    threads = 1 if settings.engine == "embedded" else settings.sglang.concurrency + _SPARE_THREADS
-    start_seconds = settings.sglang.start_timeout + _ACTOR_START_SECONDS
 
     def launch_engine(index: int, slot: Slot) -> RemoteWorker:
-        site = Site(index, logs / f"sglang-{index}.log" if logs else None, cache_tokens)
+        site = Site(index, cache_tokens=cache_tokens)
+        if folder:
+            site = replace(site, log=folder.path / "engines" / f"sglang-{index}.log", run_id=folder.run_id)
         name = f"{'SGLang' if settings.engine == 'sglang' else 'embedded'} engine {index}"
         arguments = model, recipe.env, settings, recipe.trainer.token_budget, site
-        return RemoteWorker(name, slot, stored, threads, start_seconds, *arguments)
+        return RemoteWorker(name, slot, stored, settings, *arguments)
 
     return launch_engine
 

@@ -3,7 +3,8 @@
 from statistics import fmean
 
 from policy.errors import InputError
-from rl.run_folder import Row, RunFolder
+from rl.guard import SOLVED_STEPS, Row
+from rl.run_folder import RunFolder
 from rl.schema import Recipe, Stage
 
 
@@ -12,7 +13,7 @@ def steps_left(recipe: Recipe, folder: RunFolder, stage: Stage) -> range:
     if checkpoint is None or (checkpoint.stage, stage) == ("sft", "dapo"):
         return range(1, steps + 1)
     if checkpoint.stage == stage:
-        return range(0) if has_reached_target(recipe, folder.rows) else range(checkpoint.step + 1, steps + 1)
+        return range(0) if has_ended_early(recipe, folder.rows) else range(checkpoint.step + 1, steps + 1)
     done = max((row["step"] for row in folder.rows if row["stage"] == "sft"), default=0)
     if steps > done:
         raise InputError(
@@ -22,7 +23,16 @@ def steps_left(recipe: Recipe, folder: RunFolder, stage: Stage) -> range:
     return range(0)
 
 
-def has_reached_target(recipe: Recipe, rows: list[Row]) -> bool:
+def has_ended_early(recipe: Recipe, rows: list[Row]) -> str | None:
+    """Why DAPO needs no more steps, if that is so."""
+    if _has_reached_target(recipe, rows):
+        return "DAPO has reached dapo.target: set dapo.target=null to train past it"
+    if (patience := recipe.guard.patience) and rows and (steps := rows[-1].get(SOLVED_STEPS, 0)) >= patience:
+        return f"the task is solved, as every episode succeeded for {steps} steps: set guard.patience=null to go on"
+    return None
+
+
+def _has_reached_target(recipe: Recipe, rows: list[Row]) -> bool:
     if not (recipe.dapo and (target := recipe.dapo.target)):
         return False
     values = [row[target.metric] for row in rows[-target.steps :] if row["stage"] == "dapo" and target.metric in row]

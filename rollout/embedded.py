@@ -13,7 +13,7 @@ from policy.adapter import Adapter
 from policy.adapter_files import read_adapter
 from policy.base import Base
 from policy.devices import model_device, precision_of
-from policy.errors import CheckFailed
+from policy.errors import CheckFailed, Collapsed
 from policy.matmul import checked_matmul, use_matmul
 from policy.messages import Ids
 from policy.model import attach_adapter, load_model
@@ -153,7 +153,7 @@ def _sample(logits: Tensor, rows: Tensor, uniforms: list[float]) -> tuple[list[i
     """Invert the distribution of each of `rows` at its own uniform number, so that no random state is shared."""
     logprobs = logits.log_softmax(-1)
     if logprobs.isnan().any():
-        raise CheckFailed("the engine's logits are not finite: resume from an earlier checkpoint with a lower lr")
+        raise Collapsed("the engine's logits are not finite: lower the stage's lr")
     cumulative = logprobs.exp().cumsum(-1)[rows]
     thresholds = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
     ids = torch.searchsorted(cumulative, thresholds, right=True)[:, 0].clamp(max=logits.shape[1] - 1)

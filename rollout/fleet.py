@@ -121,8 +121,12 @@ class Fleet:
         self._stop(CheckFailed("the engines have been closed"))
         for seat in self._seats:
             self._spawn(seat.replica.close)
-        while threads := list(self._threads):
-            threads[0].join()
+        while thread := self._any_thread():
+            thread.join()
+
+    def _any_thread(self) -> threading.Thread | None:
+        with self._state:
+            return next(iter(self._threads), None)
 
     def _on(self, seats: list[_Seat], task: Task) -> list[Any]:
         def attempt(seat: _Seat, replica: Replica, result: Future[Any]) -> None:
@@ -180,7 +184,9 @@ class Fleet:
             while self._relaunch(seat, cause):
                 try:
                     return self._admit(seat)
-                except (EngineDown, InputError) as error:
+                except Exception as error:
+                    if isinstance(error, CheckFailed) and not isinstance(error, EngineDown):  # It is wrong, not sick.
+                        raise
                     cause = error
         except BaseException as error:
             self._stop(error)
@@ -224,7 +230,8 @@ class Fleet:
             try:
                 function(*args)
             finally:
-                self._threads.remove(thread)
+                with self._state:
+                    self._threads.remove(thread)
 
         with self._state:
             thread = threading.Thread(target=run, daemon=True)

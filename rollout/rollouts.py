@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from operator import methodcaller
@@ -29,7 +30,7 @@ class Rollouts:
         capacity = 1 if self._in_lockstep else settings.sglang.concurrency
         self._fleet = Fleet(launch, settings.replicas, capacity, settings.restarts)
         self._version: str | None = None
-        self._has_made_room = False
+        self._has_made_room, self._collecting = False, threading.Lock()
 
     @property
     def workers(self) -> list[Any]:
@@ -72,11 +73,17 @@ class Rollouts:
             self._has_made_room = True
 
     def collect(self, settings: GroupSettings, seed: int, step: int) -> Collection:
-        if self._in_lockstep:  # A spare group would slow the batch, and could not be taken out of it.
-            return collect_groups(self.play, settings, seed, step)
-        groups = collect_groups(DrawAhead(self._start, settings, seed, step).play, settings, seed, step)
-        self._fleet.abort()
-        return groups
+        with self._collecting:
+            if self._in_lockstep:  # A spare group would slow the batch, and could not be taken out of it.
+                return collect_groups(self.play, settings, seed, step)
+            groups = collect_groups(DrawAhead(self._start, settings, seed, step).play, settings, seed, step)
+            self._fleet.abort()
+            return groups
+
+    def forget_adapter(self) -> None:
+        """For a trainer that starts again. It waits for the episodes that were to overlap the lost step."""
+        with self._collecting:
+            self._version = None
 
     def play(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
         return self._spread("play", seeds, self._version) if self._in_lockstep else all_results(self._start(seeds))

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from rollout.engine import EngineDown
 from rollout.groups import Collection
+
+_WATCH_SECONDS = 1.0
 
 
 class GroupSupply:
@@ -15,16 +17,21 @@ class GroupSupply:
         self._collect, self._last_step, self._overlap = collect, last_step, overlap
         self._next: Future[Collection] | None = None
 
-    def take(self, step: int) -> Collection:
-        groups = dataclasses.replace(self._next.result(), version_lag=1) if self._next else self._collect(step)
-        self._next = None
-        if self._overlap and step < self._last_step:
-            pool = ThreadPoolExecutor(1)
-            self._next = pool.submit(self._collect, step + 1)
-            pool.shutdown(wait=False)
+    def take(self, step: int, while_waiting: Callable[[], None] = lambda: None) -> Collection:
+        playing, lag = (self._next, 1) if self._next else (self._begin(step), 0)
+        while not wait([playing], _WATCH_SECONDS).done:
+            while_waiting()
+        groups = dataclasses.replace(playing.result(), version_lag=lag)
+        self._next = self._begin(step + 1) if self._overlap and step < self._last_step else None
         return groups
 
     def wait(self) -> None:
         """The loss of every engine is left for the next `take` to raise, so that this step can still be saved."""
         if self._next and not isinstance(self._next.exception(), EngineDown):
             self._next.result()
+
+    def _begin(self, step: int) -> Future[Collection]:
+        pool = ThreadPoolExecutor(1)
+        playing = pool.submit(self._collect, step)
+        pool.shutdown(wait=False)
+        return playing

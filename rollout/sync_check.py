@@ -36,8 +36,9 @@ class Prover:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        # By the hash of the engine's scores: what it was serving, and the trainer's scores of that.
-        self._scored: dict[int, tuple[str, np.ndarray]] = {}
+        # By the hash of the engine's scores: what it was serving, its checksum, and the trainer's scores of that.
+        self._scored: dict[int, tuple[str, str, np.ndarray]] = {}
+        self._jitter = 0.0
 
     def load_and_prove(self, version: AdapterVersion, shards: Iterable[bytes]) -> SyncReport:
         checksum = self._engine.load_adapter(version.name, shards)
@@ -54,7 +55,7 @@ class Prover:
                 f"with no adapter, the engine's log-probabilities are {noise:.3g} from the trainer's: "
                 "check that model.base is the same on every node"
             )
-        self._scored[hash(base.tobytes())] = "the base alone, as it would an adapter of zeros", np.array(probe.base)
+        self._scored[hash(base.tobytes())] = "the base alone, as it would an adapter of zeros", "", np.array(probe.base)
         self._check_is_new(version, adapted)
         expected = np.array(probe.adapted) - probe.base
         effect, error = float(np.abs(expected).mean()), float(np.abs(adapted - base - expected).mean())
@@ -67,10 +68,11 @@ class Prover:
         return SyncReport(effect, tolerance)
 
     def _check_is_new(self, version: AdapterVersion, scores: np.ndarray) -> None:
-        """A step can be far smaller than the noise, but an engine that serves something old repeats every bit."""
-        now = np.array(version.probe.adapted)
-        served, then = self._scored.setdefault(hash(scores.tobytes()), (f"adapter {version.name}", now))
-        if np.median(np.abs(now - then)) > _FLOOR:
+        """A step can be far smaller than the noise, but an engine that serves something old may repeat every bit."""
+        now, self._jitter = np.array(version.probe.adapted), max(self._jitter, version.probe.jitter)
+        entry = f"adapter {version.name}", version.checksum, now
+        served, checksum, then = self._scored.setdefault(hash(scores.tobytes()), entry)
+        if checksum != version.checksum and np.median(np.abs(now - then)) > _NOISE_MARGIN * self._jitter + _FLOOR:
             raise CheckFailed(
                 f"the engine does not apply adapter {version.name}: the probe has changed in the trainer, and the "
                 f"engine scores it exactly as it did {served}"

@@ -1,10 +1,10 @@
-"""Real SGLang servers for tests, a proxy that puts faults in front of one, and a run's parts in one process."""
+"""Real SGLang servers for tests, and a proxy that puts faults in front of one."""
 
 import json
 import os
 import tempfile
 import threading
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -13,16 +13,11 @@ import urllib3
 
 from policy.prepare import prepare_base
 from policy.settings import AdapterSpec
-from rollout.rollouts import Rollouts
-from rollout.settings import EnvSettings, RolloutSettings
+from rollout.settings import RolloutSettings
 from rollout.sglang.client import Client
 from rollout.sglang.flags import server_environment, server_flags
 from rollout.sglang.server import Server, find_python
-from rollout.sglang.site import Site
-from rollout.worker import RolloutWorker
-from tests.toy_envs import env_id
-
-TOKEN_BUDGET = 4096
+from tests.local import TOKEN_BUDGET
 
 
 @contextmanager
@@ -41,14 +36,18 @@ def users_server(model, **rollout):
             server.stop()
 
 
-def supervisors_under(process):
-    """The first process of each server, oldest first."""
+def servers_under(process):
+    """The HTTP process of each server, oldest first. Its supervisor's supervisor leads the session."""
     found = []
     for child in process.children(recursive=True):
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError, IndexError):
             if child.cmdline()[-1].endswith("supervisor.py") and child.pid == os.getsid(child.pid):
-                found.append(child)
+                found.append(child.children()[0].children()[0])
     return sorted(found, key=psutil.Process.create_time)
+
+
+def processes_of(server):
+    return [server, *server.children(recursive=True)]
 
 
 class Proxy(ThreadingHTTPServer):
@@ -91,46 +90,3 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
-
-
-class LocalWorker:
-    """What `rl.actors.RemoteWorker` is, without Ray."""
-
-    def __init__(self, name, *arguments):
-        self.name, self._arguments, self.worker = name, arguments, None
-
-    def wait_until_started(self):
-        self.worker = RolloutWorker(*self._arguments)
-
-    def close(self):
-        if self.worker:
-            self.worker.close()
-
-    def __getattr__(self, method):
-        return getattr(self.worker, method)
-
-
-class LocalTrainer:
-    """What `rl.actors.RemoteTrainer` is, without Ray."""
-
-    def __init__(self, trainer):
-        self._trainer = trainer
-
-    def put_adapter(self, name):
-        shards = []
-        return self._trainer.describe_adapter(name, shards.append), shards
-
-    def __getattr__(self, method):
-        return getattr(self._trainer, method)
-
-
-@contextmanager
-def local_rollouts(model, settings, keys, env=None):
-    def launch(index):
-        arguments = model, env or EnvSettings(id=env_id("Echo")), settings, TOKEN_BUDGET, Site(index, keys=keys)
-        return LocalWorker(f"SGLang engine {index}", *arguments)
-
-    with closing(Rollouts(launch, settings)) as rollouts:
-        for worker in rollouts.workers:
-            worker.wait_until_started()
-        yield rollouts

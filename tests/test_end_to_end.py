@@ -1,18 +1,17 @@
 """One short run of `nibble train mario-tiny`, on Ray, Megatron, the emulator and wandb, and what it leaves."""
 
 import json
-import struct
 
 import gymnasium
 import pytest
 from PIL import Image
 from safetensors.numpy import load_file
-from wandb.proto.wandb_internal_pb2 import Record
 
 import nibble  # noqa: F401
 from rl.recipe import load_recipe
 from tests.commands import SHORT, Command, read_metrics
 from tests.test_mario import assert_replays_in_the_unmodified_game
+from tests.wandb_files import wandb_history
 
 DAPO_METRICS = """train/loss train/grad_norm train/pg_clipfrac train/train_rollout_logprob_abs_diff rollout/raw_reward
 rollout/log_probs rollout/response_len/mean rollout/truncated_ratio rollout/constant_groups adapter/a_norm
@@ -30,21 +29,6 @@ def run_dir(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def training(run_dir):
     return Command("train", "mario-tiny", f"run_dir={run_dir}", *KEYS).finish()
-
-
-def wandb_history(path):
-    """A .wandb file is a 7-byte header, and then a LevelDB log of protobuf records."""
-    data, at, record, block = path.read_bytes(), 7, b"", 32768
-    while at + 7 <= len(data):
-        if block - at % block < 7:
-            at += block - at % block
-            continue
-        _checksum, size, kind = struct.unpack_from("<IHB", data, at)
-        record, at = record + data[at + 7 : at + 7 + size], at + 7 + size
-        if kind in (1, 4):  # A whole record, or the last part of one.
-            if items := Record.FromString(record).history.item:
-                yield {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
-            record = b""
 
 
 def test_each_step_has_one_line_and_each_stage_ends_with_an_evaluation(run_dir):

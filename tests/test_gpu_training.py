@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from policy.settings import TARGETS
-from rollout.sync_check import load_and_prove
+from rollout.sync_check import Prover
 from tests.builders import engine_like, make_trainer, model_settings, same_bits, state_of, whole
 from tests.oracle import logprobs_of, random_ids
 from trainer.settings import StageSettings
@@ -33,7 +33,7 @@ def test_it_learns_syncs_saves_and_resumes_in_bf16(tmp_path, experts):
     losses = [trainer.sft_step([whole(IDS)], lr=3e-3).loss for _ in range(20)]
     assert losses[-1] < losses[0] / 2
     engine = engine_like(trainer, settings)
-    assert load_and_prove(engine, trainer.describe_adapter("v2"), trainer.adapter_shards(), is_bf16=True).is_conclusive
+    assert Prover(engine).load_and_prove(trainer.describe_adapter("v2"), trainer.adapter_shards()).is_conclusive
     trainer.save(tmp_path)
     resumed.restore(tmp_path, StageSettings())
     assert same_bits(state_of(resumed), state_of(trainer))

@@ -2,10 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.commands import SHORT, Command, read_metrics
@@ -39,7 +43,7 @@ def unbroken(tmp_path_factory):
 
 def test_an_interrupted_run_goes_on_from_its_checkpoint_and_ends_the_same(unbroken, tmp_path):
     for stage, step, number in [("sft", 10, signal.SIGTERM), ("dapo", 4, signal.SIGINT)]:
-        command = train(tmp_path)
+        command = train(tmp_path, "checkpoint.every=1000")
         assert command.wait_until(has_recorded(tmp_path, stage, step)), command.stderr
         if number == signal.SIGINT:
             os.killpg(command.process.pid, number)  # Ctrl-C reaches the whole group.
@@ -47,10 +51,35 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint_and_ends_the_same(unbrok
             command.process.terminate()
         command.finish(status=1)
         assert "interrupted" in command.stderr and "Traceback" not in command.stderr
+        saved = "{stage}-{step:06d}".format(**read_metrics(tmp_path)[-1])
+        assert (tmp_path / "checkpoints" / saved).is_dir()  # No step is lost.
     last = train(tmp_path).finish()
     assert f"going on from {tmp_path}/checkpoints/dapo-" in last.stderr
-    assert "sft step" not in last.stderr and "dapo step 3/" not in last.stderr
+    assert "sft step" not in last.stderr and "dapo step 4/" not in last.stderr
     assert outcome(tmp_path) == outcome(unbroken)
+
+
+def test_a_dead_rank_restarts_the_trainer_and_changes_nothing_until_it_dies_too_often(unbroken, tmp_path):
+    def kill_the_trainer():
+        for process in command.descendants:
+            with suppress(psutil.Error, OSError):
+                if any("gloo" in Path(f"/proc/{process.pid}/task/{t.id}/comm").read_text() for t in process.threads()):
+                    process.kill()
+
+    command = train(tmp_path, "trainer.restarts=1")
+    assert command.wait_until(has_recorded(tmp_path, "dapo", 1)), command.stderr
+    kill_the_trainer()
+    assert command.wait_until(has_recorded(tmp_path, "dapo", 4)), command.stderr
+    kill_the_trainer()
+    assert command.wait_until(lambda: command.stderr.count("going on from") == 2), command.stderr
+    kill_the_trainer()
+    assert "used up trainer.restarts=1" in command.finish(status=1).stderr and "Traceback" not in command.stderr
+    assert re.findall(r"rank 0 died.*\nRestart 1 of 1 begins, from .*/(.*)", command.stderr) == [
+        "sft-000150",
+        "dapo-000003",
+    ]
+    rows, _ = outcome(tmp_path)
+    assert len(rows) >= 153 and rows == outcome(unbroken)[0][: len(rows)]
 
 
 def test_raising_the_steps_extends_a_finished_run(unbroken, tmp_path):
@@ -79,10 +108,17 @@ def test_dapo_from_a_warm_start_on_two_replicas_plays_the_same_first_step(unbrok
 
 def test_a_run_says_when_it_learns_nothing_and_survives_a_failed_video(tmp_path):
     env = f"env={{id: '{env_id('CannotRender')}', args: {{reward: 1}}}}"
-    command = train(tmp_path, env, "sft=null", "dapo={steps: 2, max_rounds: 2}").finish()
+    command = train(tmp_path, env, "sft=null", "dapo={steps: 9, max_rounds: 2}", "guard.patience=2").finish()
     assert "step 2 trained on nothing" in command.stderr and "2 of those steps made no update" in command.stdout
-    assert "there is no dapo.gif" in command.stderr
+    assert "there is no dapo.gif" in command.stderr and "the task is solved" in command.stderr
     assert read_metrics(tmp_path)[-1]["adapter/b_norm"] == 0
+
+
+def test_a_collapse_of_mario_ends_in_status_3_at_the_adapter_of_sft(tmp_path):
+    command = train(tmp_path, "dapo.lr=0.3", "dapo.steps=40", "dapo.max_rounds=1").finish(status=3)
+    assert "Traceback" not in command.stderr and "What to try" in command.stderr
+    assert f"The last healthy checkpoint is {tmp_path}/checkpoints/sft-000150" in command.stderr
+    assert outcome(tmp_path)[1] == (tmp_path / "checkpoints/sft-000150/adapter/adapter.safetensors").read_bytes()
 
 
 def test_sft_on_rows_of_ids_needs_no_tokenizer_and_no_environment(oracle, tmp_path):

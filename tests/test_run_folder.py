@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -6,12 +7,14 @@ import torch
 from safetensors.torch import save_file
 
 from policy.adapter_files import read_adapter, write_adapter
-from policy.errors import InputError
+from policy.errors import CheckFailed, InputError
 from policy.settings import AdapterSpec, LoraSettings
 from policy.source import find_source
+from rl import run_folder
 from rl.recipe import load_recipe
 from rl.run_folder import RunFolder
 from rl.steps import steps_left
+from tests.builders import edit_json, make_trainer, model_settings
 
 
 def recipe_for(tmp_path, *overrides):
@@ -19,7 +22,7 @@ def recipe_for(tmp_path, *overrides):
     return load_recipe("mario-tiny", [*basics, "dapo.target={metric: x, value: 0.5, steps: 2}", *overrides])
 
 
-def take_step(folder, stage, step, save=True, x=0):
+def take_step(folder, stage, step, save=True, x=0, is_final=True, **metrics):
     def fill(draft):
         write_adapter(
             draft / "adapter",
@@ -30,9 +33,14 @@ def take_step(folder, stage, step, save=True, x=0):
         )
         save_file({}, draft / "optimizer.safetensors")
 
-    folder.append({"stage": stage, "step": step, "x": x})
+    folder.append({"stage": stage, "step": step, "x": x, **metrics})
     if save:
         folder.save_checkpoint(stage, step, fill)
+    folder.prune(is_final)
+
+
+def checkpoints_of(folder):
+    return sorted(path.name for path in (folder.path / "checkpoints").iterdir())
 
 
 @pytest.fixture
@@ -76,12 +84,77 @@ def test_a_save_that_fails_leaves_the_older_checkpoints(tmp_path, interrupted):
     assert not (folder.checkpoint.folder / "half").exists()
 
 
-def test_a_damaged_checkpoint_is_named_and_does_not_replace_the_adapter(tmp_path, interrupted):
-    weights = interrupted.checkpoint.folder / "adapter" / "adapter.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-1])
+def test_a_full_disk_is_explained_with_the_checkpoint_that_stands(tmp_path, interrupted):
+    trainer = make_trainer(model_settings())
+
+    def save_to_a_full_disk(draft):
+        (draft / "optimizer.safetensors").symlink_to("/dev/full")
+        trainer.save(draft)
+
+    message = r"No space left.* goes on from checkpoint .*dapo-000001"
+    with pytest.raises(CheckFailed, match=message), (folder := RunFolder(recipe_for(tmp_path))).opened():
+        folder.save_checkpoint("dapo", 2, save_to_a_full_disk)
+    assert checkpoints_of(folder) == ["dapo-000001", "sft-000002"] and not folder.checkpoint.damage()
+
+
+DAMAGES = {
+    "cut short": ("adapter/adapter.safetensors", lambda data: data[:-1]),
+    "a bit flipped": ("adapter/adapter.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1])),
+    "another alpha": ("adapter/adapter.json", lambda data: data.replace(b"32.0", b"33.0")),
+    "no optimizer": ("optimizer.safetensors", lambda data: b""),
+    "no state": ("checkpoint.json", lambda data: b"\0" * len(data)),
+}
+
+
+def damage(checkpoint, kind):
+    name, change = DAMAGES[kind]
+    (checkpoint / name).write_bytes(change((checkpoint / name).read_bytes()))
+
+
+@pytest.mark.parametrize("kind", DAMAGES)
+def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_named_and_used(
+    tmp_path, interrupted, kind, monkeypatch
+):
+    monkeypatch.setattr(run_folder.log, "warning", (warnings := []).append)
+    damage(interrupted.checkpoint.folder, kind)
+    with (folder := RunFolder(recipe_for(tmp_path))).opened():
+        assert re.search(r"dapo-000001 is damaged .*sft-000002 is used", *warnings)
+        assert list(read_adapter(folder.path / "adapter")) == ["sft 2"] and len(folder.rows) == 2
+        take_step(folder, "dapo", 1)
+    assert checkpoints_of(folder) == ["dapo-000001", "dapo-000001.damaged", "sft-000002"]
+
+
+def test_with_every_checkpoint_damaged_nothing_is_touched(tmp_path, interrupted):
+    for name in checkpoints_of(interrupted):
+        damage(interrupted.path / "checkpoints" / name, "a bit flipped")
     with pytest.raises(InputError, match="dapo-000001 is damaged"), RunFolder(recipe_for(tmp_path)).opened():
         pass
     assert list(read_adapter(interrupted.path / "adapter")) == ["dapo 1"]
+    assert checkpoints_of(interrupted) == ["dapo-000001", "sft-000002"]
+
+
+def test_a_checkpoint_without_checksums_opens_and_one_of_a_later_format_is_refused(tmp_path, interrupted):
+    path = interrupted.checkpoint.folder / "checkpoint.json"
+    path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "sha256"}))
+    with (folder := RunFolder(recipe_for(tmp_path))).opened():
+        assert folder.checkpoint == interrupted.checkpoint
+    edit_json(path, format_version=2)
+    with pytest.raises(InputError, match="upgrade nibble"):
+        RunFolder(recipe_for(tmp_path))
+
+
+def test_the_newest_the_best_and_the_last_healthy_are_kept_across_resumes(tmp_path):
+    steps = [("sft", 2, {"eval/reward": 1}), ("dapo", 1, {"eval/reward": 3}), ("dapo", 2, {"eval/reward": 2})]
+    steps += [("dapo", step, {"guard/unhealthy_steps": max(step - 4, 0)}) for step in range(3, 8)]
+    steps += [("dapo", step, {}) for step in (8, 9)]
+    kept = []
+    for stage, step, metrics in steps:
+        with (folder := RunFolder(recipe_for(tmp_path))).opened():
+            take_step(folder, stage, step, is_final=False, **metrics)
+        kept.append([int(name[-1]) for name in checkpoints_of(folder) if name.startswith("dapo")])
+    # Step 5 is the first to show a sign, and it played with the adapter of step 4.
+    assert kept[3:] == [[1, 2, 3], [1, 3, 4], [1, 3, 4, 5], [1, 3, 5, 6], [1, 3, 6, 7], [1, 3, 7, 8], [1, 8, 9]]
+    assert "sft-000002" not in checkpoints_of(folder)
 
 
 def test_a_base_may_move_but_its_config_may_not_change(tmp_path, interrupted):

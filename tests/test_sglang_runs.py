@@ -11,7 +11,7 @@ import pytest
 from tests.builders import nibble_command, tiny_glm
 from tests.commands import Command, read_metrics
 from tests.oracle import logprobs_of, random_ids, stock_model_of
-from tests.sglang_servers import supervisors_under
+from tests.sglang_servers import processes_of, servers_under
 from tests.toy_envs import env_id
 
 pytestmark = pytest.mark.slow
@@ -39,9 +39,8 @@ def dapo_rows(tmp_path):
     return [row for row in read_metrics(tmp_path / "run") if row["stage"] == "dapo"]
 
 
-def is_playing(supervisor):
+def is_playing(server):
     """Several episodes have connections open."""
-    (server,) = supervisor.children()
     return sum(connection.status == "ESTABLISHED" for connection in server.net_connections("tcp")) > 1
 
 
@@ -61,8 +60,7 @@ def test_shared_outer_lora_on_nvfp4_with_nothing_exposed(keys, tmp_path):
     keys += ["model.lora.experts=shared_outer", "rollout.history=1", "rollout.temperature=0.8"]
     command = Command("train", "mario-tiny", *keys)
     assert command.wait_until(lambda: dapo_rows(tmp_path)), command.stderr
-    (supervisor,) = supervisors_under(command.process)
-    processes = [supervisor, *supervisor.children(recursive=True)]
+    processes = processes_of(*servers_under(command.process))
     connections = [connection for process in processes for connection in process.net_connections()]
     visible = " ".join(word for process in processes for word in (*process.cmdline(), *process.environ().values()))
     command.finish()
@@ -84,16 +82,21 @@ def test_one_of_two_servers_is_killed_in_mid_step(keys, tmp_path):
         "train", "mario-tiny", *keys, *EXACT, "rollout.replicas=2", "dapo.steps=500", "checkpoint.every=1"
     )
     assert command.wait_until(lambda: len(dapo_rows(tmp_path)) == 1), command.stderr
-    victim = supervisors_under(command.process)[0]
+    victim = servers_under(command.process)[0]
     assert command.wait_until(lambda: is_playing(victim))
-    victim.children()[0].kill()
+    victim.kill()
 
     def is_back():
         return [row["rollout/engines"] for row in dapo_rows(tmp_path)][-3:] == [1, 2, 2]
 
     assert command.wait_until(is_back), command.stderr
-    command.process.terminate()
-    command.finish(status=1)
+    survivors = [process for server in servers_under(command.process) for process in processes_of(server)]
+    survivors += [server.parent() for server in servers_under(command.process)]
+    command.process.kill()  # Even so, no server may be left holding its GPUs, nor any adapter its disk.
+    try:
+        assert not psutil.wait_procs(survivors, timeout=60)[1]
+    finally:
+        command.kill()
     assert re.search(
         r"(?s)SGLang engine (\d): .*Restart 1 of 3.*engine \1 has proved the current adapter", command.stderr
     )
@@ -107,7 +110,7 @@ def test_overlap_and_then_no_server_left(keys, tmp_path):
     keys += [*EXACT, "model.lora.experts=shared_outer", "rollout.overlap=true", "rollout.restarts=0", "dapo.steps=50"]
     command = Command("train", "mario-tiny", *keys)
     assert command.wait_until(lambda: len(dapo_rows(tmp_path)) == 3), command.stderr
-    for process in supervisors_under(command.process)[0].children(recursive=True):
+    for process in processes_of(*servers_under(command.process)):
         with suppress(psutil.NoSuchProcess):
             process.kill()
     command.finish(status=1)

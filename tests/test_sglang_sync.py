@@ -3,7 +3,7 @@
 import shutil
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -12,18 +12,14 @@ from safetensors.torch import load, load_file, save, save_file
 
 from policy.errors import CheckFailed, InputError
 from policy.settings import TARGETS
-from rl.display import StepDisplay
-from rl.loop import run_dapo
-from rl.recipe import load_recipe
-from rl.run import Run
-from rl.run_folder import RunFolder
 from rollout.engine import Aborted, EngineDown, Request, Sampling
 from rollout.groups import collect_groups, group_seeds
 from rollout.settings import EnvSettings, GroupSettings, RolloutSettings
 from rollout.sglang.client import Keys
 from tests.builders import make_trainer, model_settings, whole
+from tests.local import LocalTrainer, local_rollouts, local_run
 from tests.oracle import random_ids
-from tests.sglang_servers import LocalTrainer, Proxy, local_rollouts, supervisors_under, users_server
+from tests.sglang_servers import Proxy, processes_of, servers_under, users_server
 from tests.toy_envs import env_id
 
 pytestmark = pytest.mark.slow
@@ -63,20 +59,8 @@ def attach(model, served, proxy, tmp_path):
     return attached
 
 
-@contextmanager
 def run_of(trainer, rollouts, run_dir):
-    """Gives the run's folder, and a function that takes three DAPO steps."""
-    keys = ["sft=null", "dapo={steps: 3, groups: 1, group_size: 4, lr: 1.0e-5}", "eval.episodes=0"]
-    recipe = load_recipe("mario-tiny", [f"run_dir={run_dir}", *keys])
-    folder = RunFolder(recipe)
-    run = Run(recipe, folder, trainer, rollouts, StepDisplay(), lambda row: None)
-
-    def train():
-        with run.saved_if_engines_are_lost():
-            run_dapo(run, trainer, rollouts, recipe.dapo, recipe.rollout, 0)
-
-    with folder.opened():
-        yield folder, train
+    return local_run(trainer, rollouts, run_dir, "dapo={steps: 3, groups: 1, group_size: 4, lr: 1.0e-5}")
 
 
 def adapters_on(served):
@@ -179,7 +163,7 @@ def test_a_wrong_sync_stops_the_run_before_an_episode_is_played(attach, trainer,
 
 def test_dropped_experts_show_at_start_up(attach, trainer, proxy):
     inject(proxy, experts_dropped, at="")
-    with attach() as rollouts, pytest.raises(CheckFailed, match="engine 0: .*does not apply adapter canary-experts"):
+    with attach() as rollouts, pytest.raises(CheckFailed, match=r"engine 0: .*does not apply adapter canary-experts"):
         rollouts.prove_targets(trainer, TARGETS)
 
 
@@ -199,8 +183,7 @@ def test_a_wrong_shape_or_name_never_reaches_the_server(attach, trainer, proxy, 
 
 def test_fifty_syncs_leave_nothing_behind(attach, trainer, served, proxy, tmp_path):
     def memory():
-        (supervisor,) = supervisors_under(psutil.Process())
-        return sum(process.memory_full_info().pss for process in supervisor.children(recursive=True))
+        return sum(process.memory_full_info().pss for process in processes_of(servers_under(psutil.Process())[0]))
 
     def on_disk():
         return sum(path.stat().st_size for path in (tmp_path / "adapters").rglob("*") if path.is_file())
@@ -305,7 +288,7 @@ def test_a_hung_server_times_out_and_with_none_left_the_run_saves_and_stops(atta
                 process.suspend()
         return forward(body)
 
-    processes = supervisors_under(psutil.Process())[0].children(recursive=True)
+    processes = processes_of(servers_under(psutil.Process())[0])
     options = {"timeout": 3, "start_timeout": 0.1}
     try:
         with (
@@ -313,13 +296,39 @@ def test_a_hung_server_times_out_and_with_none_left_the_run_saves_and_stops(atta
             run_of(trainer, rollouts, tmp_path / "run") as (folder, go),
         ):
             proxy.fault = freeze_in_step_3
-            with pytest.raises(EngineDown, match=r"(?s)no engine is left.*no answer in 3 s.*saved at dapo step 2"):
+            with pytest.raises(EngineDown, match=r"(?s)no engine is left.*no answer in 3 s"):
                 go()
     finally:
         proxy.fault = lambda path, body, forward: forward(body)
         for process in processes:
             process.resume()
     assert folder.checkpoint.folder.name == "dapo-000002" and len(folder.rows) == 2
+
+
+def test_a_launched_server_that_hangs_or_dies_between_steps_is_replaced(model, trainer):
+    def newest():
+        return servers_under(psutil.Process())[-1]
+
+    with local_rollouts(model, RolloutSettings(engine="sglang", max_tokens=2)) as rollouts:
+        rollouts.publish(trainer, "v1")
+        rollouts.workers[0].engine._client.timeout = 1
+        for process in (hung := processes_of(newest())):
+            process.suspend()
+        assert len(rollouts.play(group_seeds(2, 0))) == 2
+        assert not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in hung)
+        supervisor = newest().parent()
+        newest().kill()
+        supervisor.wait(30)  # It has now deleted the adapters' folder.
+        rollouts.publish(trainer, "v2")
+        assert len(rollouts.play(group_seeds(2, 0))) == 2
+
+
+def test_what_a_killed_actor_left_on_the_users_server_goes_when_the_next_starts(attach, trainer, served, tmp_path):
+    with attach() as killed:
+        killed.publish(trainer, "v1")
+        assert len(adapters_on(served)) == 1
+        with attach():
+            assert adapters_on(served) == [] and len(list((tmp_path / "adapters").iterdir())) == 1
 
 
 def test_the_users_server_must_have_the_keys_and_flags_that_the_recipe_needs(attach, served):

@@ -8,7 +8,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from policy.adapter import Adapter
-from policy.errors import CheckFailed, InputError
+from policy.errors import Collapsed, InputError
 from trainer import megatron_patches
 from trainer.gathering import Pieces
 from trainer.process_group import sum_over_ranks
@@ -53,7 +53,7 @@ class Optimizer:
         """Clip and apply the accumulated gradient. Returns its norm before clipping."""
         for name, square in self.squared_norms("gradient").items():
             if not square < torch.inf:
-                raise CheckFailed(f"the gradient of {name} is not finite, and was not applied: lower the stage's lr")
+                raise Collapsed(f"the gradient of {name} is not finite, and was not applied: lower the stage's lr")
         for group in self._megatron.param_groups:
             group["lr"] = lr
         _, norm, _ = self._megatron.step()

@@ -22,6 +22,8 @@ class TrainerSettings(Section):
     """The tokens in one forward pass. No sample may be longer; otherwise it does not change the gradient."""
     recompute: bool = True
     """Keep only each layer's input, and compute the layer again in the backward pass."""
+    restarts: int = Field(default=3, ge=0)
+    """How often the trainer is restarted from the same checkpoint after a rank dies."""
 
     @property
     def layout(self) -> Layout:

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from policy.adapter import Adapter, as_shard, checksum_of
 from policy.adapter_files import read_adapter, write_adapter
 from policy.base import Base
 from policy.devices import model_device, precision_of
-from policy.errors import CheckFailed
+from policy.errors import CheckFailed, Collapsed
 from policy.files import stream_tensors, tensor_file
 from policy.matmul import checked_matmul, use_matmul
 from policy.messages import AdapterVersion, Ids, Probe, Sample
@@ -135,9 +136,9 @@ class Trainer:
         base, adapted = probe(0.0), probe(1.0)
         # An engine can round the base exactly as we do, and the adapter otherwise. One ulp of scale shows by how much.
         rounding = float((probe(1 + 2**-7) - adapted).abs().mean()) if self.computes_in_bf16() else 0.0
-        probed = Probe(
-            self._probe_ids, tuple(base.tolist()), tuple(adapted.tolist()), rounding, self.computes_in_bf16()
-        )
+        jitter = float((probe(1.0) - adapted).abs().mean()) if self._device.type != "cpu" else 0.0
+        scores = tuple(base.tolist()), tuple(adapted.tolist())
+        probed = Probe(self._probe_ids, *scores, rounding, jitter, self.computes_in_bf16())
         return AdapterVersion(name, checksum_of(self.adapter_shards(), send), probed)
 
     def computes_in_bf16(self) -> bool:
@@ -158,7 +159,7 @@ class Trainer:
 
     def sft_step(self, samples: Sequence[Sample], lr: float) -> StepReport:
         loss, _ = self.accumulate_gradient(samples)
-        return StepReport(lr, loss, self.optimizer.step(lr), *self._adapter_norms())
+        return StepReport(lr, loss, self._update(loss, lr), *self.adapter_norms())
 
     def dapo_step(
         self, samples: Sequence[Sample], settings: DapoUpdateSettings, temperature: float, step: int
@@ -166,7 +167,7 @@ class Trainer:
         """`settings.minibatches` updates. With no samples there is none, as momentum would still move the adapter."""
         lr = settings.lr_at(step)
         if not samples:
-            return DapoReport(lr, 0.0, 0.0, *self._adapter_norms(), clip_fraction=0.0, logprob_gap=None)
+            return DapoReport(lr, 0.0, 0.0, *self.adapter_norms(), clip_fraction=0.0, logprob_gap=None)
         samples = list(samples)
         random.Random(derive_seed(self._seed, "minibatches", step)).shuffle(samples)
         batches = [samples[i :: settings.minibatches] for i in range(min(settings.minibatches, len(samples)))]
@@ -179,11 +180,11 @@ class Trainer:
         for batch, batch_old in zip(batches, old.split(sizes), strict=True):
             objective = DapoObjective(batch, batch_old, settings)
             loss, clipped = self.accumulate_gradient(batch, objective, temperature)
-            norms.append(self.optimizer.step(lr))
+            norms.append(self._update(loss, lr))
             outcomes.append((loss * len(batch_old), clipped * len(batch_old), objective.total_gap))
         loss, clip_fraction, gap = (sum(column) / len(old) for column in zip(*outcomes, strict=True))
         grad_norm = sum(norms) / len(norms)
-        return DapoReport(lr, loss, grad_norm, *self._adapter_norms(), clip_fraction, gap, before.routing_disagreement)
+        return DapoReport(lr, loss, grad_norm, *self.adapter_norms(), clip_fraction, gap, before.routing_disagreement)
 
     def accumulate_gradient(
         self,
@@ -203,8 +204,17 @@ class Trainer:
             return torch.empty(0)
         return -self._passes.run(samples, CROSS_ENTROPY, temperature, token_budget or self._token_budget).values[:, 0]
 
-    def _adapter_norms(self) -> tuple[float, float]:
+    def _update(self, loss: float, lr: float) -> float:
+        if not math.isfinite(loss):  # Its gradient can be finite even so.
+            raise Collapsed(f"the loss is not finite ({loss}), and the update was not applied: lower the stage's lr")
+        return self.optimizer.step(lr)
+
+    def adapter_norms(self) -> tuple[float, float]:
         """The Euclidean norms of all the As together, and of all the Bs."""
         squares = {n: s for n, s in self.optimizer.squared_norms("weight").items() if n not in self.adapter.twins}
         a, b = (sum(square for name, square in squares.items() if f".lora_{letter}." in name) ** 0.5 for letter in "AB")
+        if not math.isfinite(a + b):
+            raise Collapsed(
+                "an update overflowed the adapter, which was neither synced nor saved: lower the stage's lr"
+            )
         return a, b

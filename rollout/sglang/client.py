@@ -37,7 +37,7 @@ class Client:
     """Safe to share among threads."""
 
     def __init__(self, url: str, keys: Keys, settings: SglangSettings) -> None:
-        self._url, self._keys, self._timeout = url.rstrip("/"), keys, settings.timeout
+        self._url, self._keys, self.timeout = url.rstrip("/"), keys, settings.timeout
         self._pool = urllib3.PoolManager(maxsize=settings.concurrency + 1, retries=False)
 
     def wait_until_ready(self, seconds: float, check_running: Callable[[], None] = lambda: None) -> None:
@@ -55,7 +55,7 @@ class Client:
 
     def call(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
         """A GET, or with a `body` a POST. Returns the answer's JSON, if it has any."""
-        seconds = timeout or self._timeout
+        seconds = timeout or self.timeout
         try:
             response = self._send(path, body, seconds)
         except urllib3.exceptions.ReadTimeoutError:
@@ -85,4 +85,7 @@ class Client:
         try:
             return self._pool.request(method, self._url + path, json=body, headers=headers, timeout=timeout)
         except urllib3.exceptions.ProtocolError:  # A server may close an idle connection just as we use it.
-            return self._pool.request(method, self._url + path, json=body, headers=headers, timeout=timeout)
+            response = self._pool.request(method, self._url + path, json=body, headers=headers, timeout=timeout)
+            if response.status == HTTPStatus.BAD_REQUEST:  # It may be refusing a repeat of what did arrive.
+                raise
+            return response

@@ -28,7 +28,7 @@ from rollout.sglang.server import Server, find_python
 from rollout.sglang.site import Site
 from rollout.sglang.versions import Versions
 
-_ATTEMPTS = 3
+_ATTEMPTS, _FAREWELL_SECONDS = 3, 20.0
 _KV_CACHE = {"tags": ["kv_cache"]}
 
 
@@ -42,7 +42,8 @@ class SglangEngine:
         self._in_flight: dict[str, Event] = {}  # Each request's id, and whether we have aborted it.
         self._numbers = itertools.count()
         with ExitStack() as stack:
-            self._folder = _private_folder(self._options.adapter_dir)
+            prefix = f"nibble-adapters-{site.run_id}-{site.index}-"
+            self._folder = _private_folder(self._options.adapter_dir, prefix)
             stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
             if self._options.urls:
                 self._client = Client(self._options.urls[site.index], site.keys, self._options)
@@ -56,6 +57,7 @@ class SglangEngine:
             stack.callback(self._client.close)
             self.is_bf16 = inspect_server(self._client, model.lora, settings).get("dtype") not in ("float32", "float")
             self._versions = Versions(self._client, self._folder, self._base, self._outline)
+            self._versions.sweep(prefix)
             self._resources = stack.pop_all()
 
     def _launch(self, settings: RolloutSettings, site: Site, longest: int) -> Server:
@@ -107,6 +109,7 @@ class SglangEngine:
     def close(self) -> None:
         with self._resources, suppress(CheckFailed, InputError):
             if self._options.urls:  # The user's server lives on.
+                self._client.timeout = min(self._client.timeout, _FAREWELL_SECONDS)
                 self._versions.keep_only(None)
 
     def _ask(self, body: dict[str, Any], adapter: str | None) -> dict[str, Any]:
@@ -136,8 +139,8 @@ class SglangEngine:
         raise EngineDown(f"the server aborted a request {_ATTEMPTS} times: {reason.get('message')}")
 
 
-def _private_folder(parent: str | None) -> Path:
+def _private_folder(parent: str | None, prefix: str) -> Path:
     try:
-        return Path(tempfile.mkdtemp(prefix="nibble-adapters-", dir=parent))
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     except OSError as error:
         raise InputError(f"cannot write to rollout.sglang.adapter_dir ({error}): name a folder that exists") from None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from policy.base import Base
-from policy.errors import CheckFailed
+from policy.errors import CheckFailed, Collapsed
 from policy.messages import Ids
 from policy.names import layer_of
 from rollout.engine import Reply, Request, Sampling
@@ -61,7 +61,7 @@ def _logprobs(entries: list[list[Any]], ids: Ids) -> tuple[float, ...]:
     if tuple(entry[1] for entry in entries) != ids:
         raise CheckFailed("the server gave log-probabilities for other tokens than those of its answer")
     if not all(entry[0] is not None and math.isfinite(entry[0]) for entry in entries):
-        raise CheckFailed("the engine's logits are not finite: resume from an earlier checkpoint with a lower lr")
+        raise Collapsed("the engine's logits are not finite: lower the stage's lr")
     return tuple(entry[0] for entry in entries)
 
 

@@ -56,7 +56,8 @@ class Versions:
         try:
             version.folder.mkdir()
             checksum = write(version.folder, name, shards)
-        except (OSError, safetensors.SafetensorError) as error:
+        except (OSError, InputError, safetensors.SafetensorError) as error:
+            self._on_server()  # A server that has died takes the folder with it, and this says so.
             raise InputError(
                 f"cannot write adapter {name} to {self._folder} ({error}): "
                 "free space there, or set rollout.sglang.adapter_dir"
@@ -76,6 +77,14 @@ class Versions:
                 self._client.call("/unload_lora_adapter", {"lora_name": version.served_name})
             shutil.rmtree(version.folder, ignore_errors=True)
             self._written.remove(version)
+
+    def sweep(self, prefix: str) -> None:
+        """Unload and delete what an actor that was killed left on the user's server, in folders named `prefix*`."""
+        for name in self._on_server():
+            if name.startswith(prefix):
+                self._client.call("/unload_lora_adapter", {"lora_name": name})
+        for folder in set(self._folder.parent.glob(f"{prefix}*")) - {self._folder}:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _on_server(self) -> dict[str, str]:
         return {card["id"]: card["root"] for card in self._client.call("/v1/models")["data"]}

@@ -1,0 +1,86 @@
+"""A run's real parts in one process."""
+
+from contextlib import closing, contextmanager
+
+from rl.display import StepDisplay
+from rl.loop import run_dapo
+from rl.recipe import load_recipe
+from rl.run import Run
+from rl.run_folder import RunFolder
+from rl.tracking import wandb_tracker
+from rollout.rollouts import Rollouts
+from rollout.settings import EnvSettings
+from rollout.sglang.site import Site
+from rollout.worker import RolloutWorker
+from tests.toy_envs import env_id
+
+TOKEN_BUDGET = 4096
+
+
+class LocalWorker:
+    """What `rl.actors.RemoteWorker` is, without Ray."""
+
+    def __init__(self, name, *arguments):
+        self.name, self._arguments, self.worker = name, arguments, None
+
+    def wait_until_started(self):
+        self.worker = RolloutWorker(*self._arguments)
+
+    def close(self):
+        if self.worker:
+            self.worker.close()
+
+    def __getattr__(self, method):
+        return getattr(self.worker, method)
+
+
+class LocalTrainer:
+    """What `rl.actors.RemoteTrainer` is, without Ray."""
+
+    def __init__(self, trainer):
+        self._trainer = trainer
+
+    def put_adapter(self, name):
+        shards = []
+        return self._trainer.describe_adapter(name, shards.append), shards
+
+    def __getattr__(self, method):
+        return getattr(self._trainer, method)
+
+
+@contextmanager
+def local_rollouts(model, settings, keys=None, env=None):
+    def launch(index):
+        arguments = (
+            model,
+            env or EnvSettings(id=env_id("Echo")),
+            settings,
+            TOKEN_BUDGET,
+            Site(index, run_id="test", keys=keys),
+        )
+        return LocalWorker(f"SGLang engine {index}", *arguments)
+
+    with closing(Rollouts(launch, settings)) as rollouts:
+        for worker in rollouts.workers:
+            worker.wait_until_started()
+        yield rollouts
+
+
+@contextmanager
+def local_run(trainer, rollouts, run_dir, *keys):
+    """Gives the run's folder, and a function that takes the DAPO steps that are left."""
+    recipe = load_recipe(
+        "mario-tiny", [f"run_dir={run_dir}", "sft=null", "eval.episodes=0", "wandb.mode=disabled", *keys]
+    )
+    folder = RunFolder(recipe)
+
+    def train():
+        if folder.checkpoint:
+            trainer.restore(folder.checkpoint.folder, recipe.dapo)
+        with wandb_tracker(recipe, folder) as tracker:
+            run = Run(recipe, folder, trainer, rollouts, StepDisplay(), tracker)
+            with run.saved_if_cut_short():
+                run_dapo(run, trainer, rollouts, recipe.dapo, recipe.rollout, 0)
+
+    with folder.opened():
+        yield folder, train

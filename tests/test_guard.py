@@ -1,0 +1,138 @@
+"""The collapse guard, on real runs in one process and on metrics written by hand."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from policy.adapter_files import read_adapter
+from policy.errors import Collapsed
+from rl import guard
+from rollout.settings import EnvSettings, RolloutSettings
+from tests.builders import factors_of, make_trainer, model_settings, same_bits, whole
+from tests.local import LocalTrainer, local_rollouts, local_run
+from tests.paid_env import PAID
+from tests.wandb_files import wandb_records
+
+GAP = "train/train_rollout_logprob_abs_diff"
+HEALTHY = {
+    **{"rollout/constant_groups": 0.2, "rollout/identical_groups": 0.0, "rollout/log_probs": -0.4},
+    **{"rollout/raw_reward": 1.0, "rollout/version_lag": 0, "adapter/b_norm": 7.15, GAP: 0.03},
+}
+SMALL = "dapo={steps: 40, groups: 2, group_size: 4, max_rounds: 2, minibatches: 1, lr: 1.0e-3}"
+
+
+def counted(*changes):
+    """The titles of each step's signs, and the last line."""
+    rows, titles = [], []
+    for change in changes:
+        signs = guard.signs_in(row := HEALTHY | change, rows, first_norm=7.15)
+        rows.append(row | guard.counters(row, signs, rows))
+        titles.append([sign.title for sign in signs])
+    return titles, rows[-1]
+
+
+@pytest.mark.parametrize(
+    ("change", "title"),
+    [
+        ({"rollout/constant_groups": 1}, "constant groups"),
+        ({"rollout/constant_groups": 1, "env/is_success": 0.95}, "constant groups"),
+        ({"rollout/constant_groups": 0.95, "rollout/identical_groups": 0.95}, "identical samples"),
+        ({"adapter/b_norm": 0.061}, "the adapter's norm dropped"),
+        ({GAP: 0.6}, "the gap between trainer and engine jumped"),
+    ],
+)
+def test_a_sign_is_counted_for_as_long_as_it_lasts(change, title):
+    titles, last = counted(change, change, {}, change, change, change)
+    assert titles == [[title], [title], [], [title], [title], [title]]
+    assert (last[guard.UNHEALTHY_STEPS], last[guard.SOLVED_STEPS]) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [{"rollout/constant_groups": 0.95}] * 3,  # A hard task, in which some groups still differ.
+        [{"rollout/constant_groups": 0.95, "rollout/identical_groups": 0.95, "env/is_success": 0.99}] * 3,
+        [{"adapter/b_norm": 7 * 0.9**step} for step in range(20)],
+        [{GAP: 1e-6}, {GAP: 1e-6}, {GAP: 0.05}],
+        [{GAP: 1e-6}, {GAP: 0.2, "rollout/version_lag": 1}, {GAP: 0.3, "rollout/version_lag": 1}],
+    ],
+)
+def test_what_a_healthy_run_does_is_no_sign(changes):
+    assert not any(counted(*changes)[0])
+
+
+def test_a_log_probability_near_zero_alone_only_warns():
+    titles, last = counted(*[{"rollout/log_probs": -1e-4}] * 9)
+    assert titles[-1] == ["log-probability near 0"] and last[guard.UNHEALTHY_STEPS] == 0
+
+
+@contextmanager
+def run_on(tmp_path, *keys, **args):
+    model = model_settings(lora={"rank": 8, "alpha": 16})
+    trainer = LocalTrainer(make_trainer(model))
+    with (
+        local_rollouts(model, RolloutSettings(max_tokens=1), env=EnvSettings(id=PAID, args=args)) as rollouts,
+        local_run(trainer, rollouts, tmp_path, SMALL, *keys) as (folder, train),
+    ):
+        yield trainer, folder, train
+
+
+@pytest.mark.parametrize(
+    ("reward", "keys"),
+    [(0, []), (1e-300, []), (0.1, ["dapo.dynamic_sampling=false", "dapo.entropy=0.1"]), (-5e307, [])],
+)
+def test_a_constant_reward_stops_the_run_with_the_adapter_unchanged(tmp_path, reward, keys):
+    with run_on(tmp_path, "checkpoint.every=2", "guard.patience=3", *keys, reward=reward) as (trainer, _, train):
+        before = factors_of(trainer)
+        with pytest.raises(Collapsed, match=r"(?s)unhealthy for 3 steps.*same reward.*What to try.*dapo-000000"):
+            train()
+    assert same_bits(dict(read_adapter(tmp_path / "adapter")), before)
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
+        "dapo-000000",
+        "dapo-000002.collapsed",
+    ]
+
+
+def test_a_solved_task_ends_the_run_as_done(tmp_path):
+    with run_on(tmp_path, "guard.patience=2", reward=1, wins=True) as (_, folder, train):
+        train()
+        train()
+    assert [row[guard.SOLVED_STEPS] for row in folder.rows] == [1, 2] and folder.checkpoint.step == 2
+
+
+@pytest.mark.slow
+def test_a_real_collapse_warns_stops_and_goes_on_from_the_last_healthy_checkpoint(tmp_path):
+    keys = ["checkpoint={every: 1, keep: 1}", "wandb.mode=offline"]
+    with run_on(tmp_path, *keys, "dapo.steps=3") as (_, _, train):
+        train()
+    with run_on(tmp_path, *keys, "dapo.lr=0.1") as (_, folder, train), pytest.raises(Collapsed) as raised:
+        train()
+    healthy, rows = folder.checkpoint, folder.rows
+    assert "sampled the same tokens" in str(raised.value) and str(healthy.folder) in str(raised.value)
+    assert rows[-1]["rollout/log_probs"] > -0.05 and 3 <= healthy.step <= len(rows) - 6
+    assert rows[healthy.step]["rollout/kept_groups"] > 0  # The step that played with it.
+    assert same_bits(dict(read_adapter(tmp_path / "adapter")), dict(read_adapter(healthy.folder / "adapter")))
+    alerts = [record.alert for path in sorted(tmp_path.glob("wandb/*run-*/*.wandb")) for record in wandb_records(path)]
+    assert [(a.title, a.level) for a in alerts if a.title][-1] == ("the collapse guard stopped the run", "ERROR")
+    assert ("identical samples", "WARN") in [(alert.title, alert.level) for alert in alerts]
+    with run_on(tmp_path, *keys, f"dapo.steps={healthy.step + 1}") as (_, folder, train):
+        train()
+    assert folder.rows[-1][guard.UNHEALTHY_STEPS] == 0 and len(folder.rows) == healthy.step + 1
+
+
+def test_the_guards_count_goes_on_across_a_resume(tmp_path):
+    with run_on(tmp_path, "dapo.steps=3", reward=1) as (_, _, train):
+        train()
+    with run_on(tmp_path, reward=1) as (_, folder, train), pytest.raises(Collapsed):
+        train()
+    assert len(folder.rows) == 5 and folder.checkpoint.step == 0
+
+
+def test_a_loss_that_is_not_finite_never_reaches_the_adapter(monkeypatch):
+    trainer = make_trainer(model_settings())
+    before, accumulate = factors_of(trainer), trainer.accumulate_gradient
+    monkeypatch.setattr(trainer, "accumulate_gradient", lambda samples: (torch.inf, accumulate(samples)[1]))
+    with pytest.raises(Collapsed, match="loss is not finite"):
+        trainer.sft_step([whole((1, 2, 3))], lr=1e-2)
+    assert same_bits(factors_of(trainer), before)
