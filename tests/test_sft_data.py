@@ -1,12 +1,17 @@
 import json
+import os
+import re
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
+from typer.testing import CliRunner
 
 from policy.errors import InputError
 from policy.messages import Sample
+from rl.cli import app
 from rl.sft_data import read_sft_data, sft_batch
 from tests.builders import tiny_glm
 
@@ -17,6 +22,14 @@ CHAT = [
     {"role": "user", "content": "Go"},
     {"role": "assistant", "content": "run"},
 ]
+IDS = '{"input_ids": [1, 2], "labels": [1, 2]}'
+
+
+def refusal(tmp_path, data):
+    overrides = [f"run_dir={tmp_path}/run", f"sft.data={data}", "trainer.token_budget=100"]
+    result = CliRunner().invoke(app, ["train", "mario-tiny", *overrides], catch_exceptions=False)
+    assert (result.exit_code, result.stdout) == (2, "")
+    return result.stderr
 
 
 def read(tmp_path, *rows, base=None):
@@ -60,16 +73,59 @@ def test_messages_go_through_the_chat_template_and_train_only_the_assistant(tmp_
         ({"prompt": "\ud83d", "completion": "b"}, "valid Unicode"),
         ({"messages": [CHAT[1], CHAT[2] | {"weight": 0}]}, "weight would be ignored"),
         ({"input_ids": [0, 1, 2], "labels": [-100, 1, 2], "attention_mask": [0, 1, 1]}, "padding"),
+        ({"messages": [{"role": "User", "content": "a"}]}, "found 'User'"),
         ({"messages": CHAT[:2]}, "carries a loss"),
         ({"input_ids": [1, 448], "labels": [1, 448]}, "from 0 to 447"),
         ({"input_ids": [1, 2]}, "as long as input_ids"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "unshifted"),
         ({"input_ids": [1, 2], "labels": [1, -100]}, "carries a loss"),
+        ({"input_ids": [1, 2], "labels": [True, 2]}, "True: write a whole number"),
+        ({"input_ids": [1, 2], "labels": [1, 2.0]}, "2.0: write a whole number"),
+        ('{"input_ids": [1, 2], "labels": [1, NaN]}', "nan: write a whole number"),
+        ('{"input_ids": [1, 2], "labels": [1, 2], "attention_mask": [1, NaN]}', "padding"),
+        ('{"prompt": "a", "completion": "b", "completion": "c"}', "duplicate key 'completion'"),
+        ({"system": "s", "prompt": "a", "completion": "b"}, "system would be ignored"),
+        ({"messages": CHAT, "completion": "b"}, "completion would be ignored"),
+        ('{"prompt": "caf\udce9", "completion": "b"}', "not UTF-8"),
+        pytest.param('{"a": ' + "1" * 5000 + "}", "too many digits", id="digits"),
+        pytest.param('{"a": ' + "[" * 32 + "]" * 32 + "}", "limit of 32 levels", id="deep"),
+        pytest.param("[" * 1_000_000, "limit of 32 levels", id="deeper"),
+        pytest.param(" " * 8_000_001, "limit of 8,000,000 characters", id="long"),
     ],
 )
-def test_a_bad_row_is_named_by_file_and_line(tmp_path, row, message):
-    with pytest.raises(InputError, match=rf"data\.jsonl, line 3: .*{message}"):
-        read(tmp_path, {"input_ids": [1, 2], "labels": [1, 2]}, row)
+def test_a_bad_row_gets_status_2_and_its_file_and_line(tmp_path, row, message):
+    path, line = tmp_path / "data.jsonl", row if isinstance(row, str) else json.dumps(row)
+    path.write_text(f"{IDS}\r\n\r\n{line}\r\nThis line keeps a run from starting.", "utf-8-sig", "surrogateescape")
+    assert re.search(rf"data\.jsonl, line 3: .*{message}", refusal(tmp_path, path))
+
+
+@pytest.mark.parametrize(("name", "message"), [(".", "a folder"), ("/dev/zero", "a device"), ("fifo", "has no rows")])
+def test_what_is_no_file_gets_status_2(tmp_path, name, message):
+    os.mkfifo(tmp_path / "fifo")
+    assert message in refusal(tmp_path, tmp_path / name)
+
+
+def test_a_row_that_the_chat_template_refuses_is_named(tmp_path):
+    base = shutil.copytree(tiny_glm(), tmp_path / "base")
+    (base / "chat_template.jinja").write_text("{{ raise_exception('no system turns') }}")
+    with pytest.raises(InputError, match=r"line 1: .*no system turns"):
+        read(tmp_path, {"messages": CHAT}, base=base)
+
+
+def test_rows_may_come_from_a_pipe(tmp_path):
+    reader, writer = os.pipe()
+    os.write(writer, IDS.encode())
+    os.close(writer)
+    with os.fdopen(reader):
+        assert read_sft_data(Path(f"/dev/fd/{reader}"), tiny_glm(), 100) == [Sample((1, 2), (1,))]
+
+
+def test_joined_files_and_unescaped_line_separators_give_the_same_rows(tmp_path, monkeypatch):
+    row = {"prompt": "é\u2028\x85 >", "completion": "jump", "score": float("nan")}
+    (tmp_path / "mes données").write_text(f"\ufeff{json.dumps(row, ensure_ascii=False)}\n \n" * 2, "utf-8")
+    base, expected = tiny_glm(), read(tmp_path, row, row)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert read_sft_data(Path("~/mes données"), base, 100) == expected
 
 
 def test_each_epoch_sees_every_row_once_in_its_own_order():
