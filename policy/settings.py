@@ -17,10 +17,15 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_boolean_as_number(cls, value: Any, info: Any) -> Any:
+    def _read_as_meant(cls, value: Any, info: Any) -> Any:
+        annotation = cls.model_fields[info.field_name].annotation
+        if (value is False or value == "off") and "disabled" in get_args(annotation):
+            return "disabled"
         # YAML reads `yes` and `off` as booleans, which Pydantic would take for 1 and 0.
-        if isinstance(value, bool) and cls.model_fields[info.field_name].annotation is not bool:
-            raise ValueError("this key does not take true or false")
+        if isinstance(value, bool) and annotation is not bool:
+            raise ValueError("this key does not take true or false, which is how YAML reads yes, no, on and off too")
+        if isinstance(value, str) and "\0" in value:
+            raise ValueError("no name or path holds a NUL: within double quotes, write a backslash as \\\\")
         return value
 
 

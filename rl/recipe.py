@@ -1,19 +1,27 @@
-"""Reading a recipe and its overrides."""
+"""Reading a recipe and its overrides, and writing one."""
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
+from omegaconf._key_path import split_key
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from policy.errors import InputError
 from policy.source import TESTBED
+from rl.omegaconf_patches import bounded
+from rl.recipe_errors import Places, explain, override_name
+from rl.recipe_keys import Key
+from rl.recipe_limits import MAX_BYTES, MAX_DEPTH, Size
+from rl.recipe_yaml import Document, to_yaml
 from rl.schema import Recipe
+
+log = logging.getLogger("nibble")
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -22,22 +30,29 @@ def shipped_recipes() -> dict[str, Path]:
 
 def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
     """`source` is a YAML file or a shipped recipe's name. Each override is `dotted.key=value`."""
-    path = Path(source).expanduser()
-    if not path.is_file():
-        if source not in shipped_recipes():
-            raise InputError(f"{source} is not a file: give a YAML file, or one of {', '.join(shipped_recipes())}")
-        path = shipped_recipes()[source]
+    size = Size()
+    document = Document(_read(source), source, size)
+    if not isinstance(document.value, dict | None):
+        raise InputError(f"{source} is not a recipe: write key: value lines, with run_dir and model at least")
+    places = Places(document.places)
+    with bounded(), places.explaining(()):
+        config = OmegaConf.create(document.value or {})
+        for number, override in enumerate(overrides):
+            if not all(override.partition("=")[:2]):
+                # It may be a server's key, which the shell has split from its flag.
+                name = f"number {number + 1}" if "sglang" in "".join(overrides) else repr(override[:100])
+                raise InputError(f"cannot read the override {name}: write it as dotted.key=value")
+            _apply(config, override, places, size)
+        _measure(config, (), places, Size())
     try:
-        config = OmegaConf.load(path)
-        if not isinstance(config, DictConfig):
-            raise InputError(f"{source} holds a list: a recipe is a mapping, with run_dir and model at least")
-        for override in overrides:
-            _apply(config, override)
         return Recipe.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
-    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise InputError(f"cannot read the recipe {source}: {error}") from None
     except ValidationError as error:
-        raise InputError(f"the recipe {source} is not valid:\n" + "\n".join(map(_explain, error.errors()))) from None
+        raise InputError(explain(error, places, OmegaConf.to_container(config))) from None
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    """YAML that `load_recipe` reads as the same recipe, whatever its strings hold."""
+    return to_yaml(recipe.model_dump())
 
 
 def with_absolute_paths(recipe: Recipe) -> Recipe:
@@ -47,7 +62,7 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
         return path and os.path.abspath(os.path.expanduser(path))
 
     base = recipe.model.base
-    if base != TESTBED and Path(base).expanduser().exists():
+    if base != TESTBED and os.path.exists(os.path.expanduser(base)):
         base = os.path.abspath(os.path.expanduser(base))
     changes: dict[str, Any] = {
         "run_dir": absolute(recipe.run_dir),
@@ -63,24 +78,44 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update=changes)
 
 
-def _apply(config: DictConfig, override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not (key and equals):
-        raise InputError(f"cannot read the override {override!r}: write it as dotted.key=value")
-    parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+def _read(source: str) -> str:
+    path = os.path.expanduser(source)
+    if not os.path.isfile(path):
+        if source not in shipped_recipes():
+            raise InputError(f"{source} is not a file: give a YAML file, or one of {', '.join(shipped_recipes())}")
+        path = str(shipped_recipes()[source])
     try:
-        OmegaConf.update(config, key, parsed["value"], merge=False)
-    except (ValueError, TypeError, IndexError):
-        raise InputError(f"cannot apply the override {override!r}: correct the key, or set a whole list") from None
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {source} ({error.strerror}): name a file that you may read") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{source} passes a recipe's limit of {MAX_BYTES:,} bytes: move data to a file of its own")
+    return content.decode("utf-8-sig", "surrogateescape")  # `Document` names the line of a bad byte.
 
 
-def _explain(problem: Any) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "extra_forbidden":
-        return f"  {key} is not a recipe key: correct it or remove it"
-    if problem["type"] == "missing":
-        return f"  {key} is required: add it"
-    if key.startswith("rollout.sglang") or (key and isinstance(problem["input"], dict)):  # It may hold a server's key.
-        return f"  {key}: {message}"
-    return f"  {key} is {problem['input']!r}: {message}" if key else f"  {message}"
+def _apply(config: DictConfig, override: str, places: Places, size: Size) -> None:
+    dotted, _, text = override.partition("=")
+    key = tuple(split_key(dotted))
+    name = override_name(key, text)
+    with Places({(): name}).explaining(key[:MAX_DEPTH]):
+        size.add(dotted, len(key))
+        value = Document(text, name, size, under=key).value
+        try:
+            OmegaConf.update(config, dotted, value, merge=False)
+        except (ValueError, TypeError, LookupError, OmegaConfBaseException):
+            raise InputError(f"cannot apply {name}: correct the key, or set a whole list") from None
+    places.override(key, name)
+    if not text.strip():
+        log.warning(f"{name} has no value, and is read as null: write null if that is meant")
+
+
+def _measure(value: Any, key: Key, places: Places, size: Size) -> None:
+    """Follows every reference within the limits, which `to_container` would do without any."""
+    size.add(value, len(key))
+    if isinstance(value, Mapping | Sequence) and not isinstance(value, str | bytes):
+        for name in value if isinstance(value, Mapping) else range(len(value)):
+            with places.explaining((*key, str(name))):
+                if isinstance(value, Mapping):
+                    size.add(name, len(key))
+                _measure(value[name], (*key, str(name)), places, size)
