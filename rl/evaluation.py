@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
-from rollout.episodes import Episode, mean_info
+from rollout.episodes import Episode, mean, mean_info, undropped
 from rollout.groups import group_seeds
 from rollout.rollouts import Rollouts
 
@@ -15,9 +14,11 @@ def play_evaluation(rollouts: Rollouts, episodes: int, seed: int) -> list[Episod
 
 
 def evaluation_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    numbers = {f"eval/{name}": value for name, value in mean_info(episodes).items() if name != "reward"}
-    return {"eval/reward": fmean(episode.reward for episode in episodes), **numbers}
+    left = undropped(episodes)
+    numbers = {f"eval/{name}": value for name, value in mean_info(left).items() if name != "reward"}
+    dropped = (len(episodes) - len(left)) / len(episodes)
+    return {"eval/reward": mean([episode.reward for episode in left]), **numbers, "eval/dropped_ratio": dropped}
 
 
 def film_best(rollouts: Rollouts, episodes: Sequence[Episode], path: Path) -> None:
-    path.write_bytes(rollouts.film(max(episodes, key=lambda episode: episode.reward)))
+    path.write_bytes(rollouts.film(max(undropped(episodes), key=lambda episode: episode.reward)))

@@ -15,15 +15,20 @@ TextEnv = gymnasium.Env[str, str]
 
 
 def make_env(settings: EnvSettings, **extra: Any) -> TextEnv:
-    path, _, class_name = settings.id.rpartition(":")
     try:
-        if path.endswith(".py"):
-            return _load_class(Path(path), class_name)(**settings.args | extra)
-        return gymnasium.make(settings.id, disable_env_checker=True, **settings.args | extra)
+        return construct(settings, **extra)
     except InputError:
         raise
     except (gymnasium.error.Error, ImportError, OSError, SyntaxError, TypeError, ValueError) as error:
         raise InputError(f"cannot make the environment {settings.id}, so check env.id and env.args: {error}") from error
+
+
+def construct(settings: EnvSettings, **extra: Any) -> TextEnv:
+    """`make_env`, with the constructor's errors left as they are."""
+    path, _, class_name = settings.id.rpartition(":")
+    if path.endswith(".py"):
+        return _load_class(Path(path), class_name)(**settings.args | extra)
+    return gymnasium.make(settings.id, disable_env_checker=True, **settings.args | extra)
 
 
 @functools.cache

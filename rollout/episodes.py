@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal
 
 from policy.messages import Ids, Sample
 from rollout.engine import Reply
@@ -27,13 +29,35 @@ class Turn:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """How the environment misbehaved."""
+
+    kind: Literal["raised", "hung", "non_finite_reward"]
+    cause: str
+    """One line."""
+    traceback: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.traceback}".rstrip()
+
+
+@dataclass(frozen=True)
 class Episode:
     seeds: EpisodeSeeds
     turns: tuple[Turn, ...]
     info: dict[str, float]
     """The numbers and flags in the last step's `info`."""
-    is_over_budget: bool = False
-    """Whether it was ended because another turn would not fit one pass of the trainer."""
+    stop_reason: str = "terminated"
+    """Or `truncated` by the environment, `token_budget`, `episode_tokens`, or the kind of its failure."""
+    penalty: float = 0.0
+    """For an overlong reply. Only advantages see it."""
+    failure: Failure | None = None
+    """Why it was dropped. It then has no turns and no info, so that nothing of it can be trained on."""
+
+    @property
+    def is_over_budget(self) -> bool:
+        """Whether it was ended because another turn would not fit one pass of the trainer."""
+        return self.stop_reason == "token_budget"
 
     @property
     def reward(self) -> float:
@@ -51,11 +75,23 @@ class Episode:
         return samples
 
 
+def undropped(episodes: Sequence[Episode]) -> tuple[Episode, ...]:
+    return tuple(episode for episode in episodes if not episode.failure)
+
+
+def mean(values: Sequence[float]) -> float:
+    """`statistics.fmean`, also of values whose sum is too large for a float."""
+    try:
+        return math.fsum(values) / len(values)
+    except OverflowError:
+        return float(sum(map(Fraction, values)) / len(values))
+
+
 def mean_info(episodes: Sequence[Episode]) -> dict[str, float]:
     """Each number's mean over the episodes that gave it. A flag is false where it is absent, or it would average 1."""
     means = {}
     for name in dict.fromkeys(name for episode in episodes for name in episode.info):
         values = [episode.info[name] for episode in episodes if name in episode.info]
         is_flag = name == "is_success" or isinstance(values[0], bool)
-        means[name] = math.fsum(values) / len(episodes if is_flag else values)
+        means[name] = mean(values + [0.0] * (len(episodes) - len(values)) if is_flag else values)
     return means

@@ -5,9 +5,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from itertools import batched
 from statistics import fmean
+from typing import Self
 
 from policy.seeds import derive_seed
-from rollout.episodes import Episode, EpisodeSeeds, mean_info
+from rollout.drops import DropWatch
+from rollout.episodes import Episode, EpisodeSeeds, mean, mean_info, undropped
 from rollout.settings import GroupSettings
 
 ENV_SEED_LIMIT = 2**31  # Environments hand their seed to libraries that take no more.
@@ -19,19 +21,35 @@ Start = Callable[[Sequence[EpisodeSeeds]], list[Future[Episode]]]
 @dataclass(frozen=True)
 class Group:
     episodes: tuple[Episode, ...]
+    """Without those that were dropped."""
+    dropped: tuple[Episode, ...] = ()
+
+    @classmethod
+    def of(cls, played: Sequence[Episode]) -> Self:
+        return cls(undropped(played), tuple(episode for episode in played if episode.failure))
 
     @property
     def rewards(self) -> list[float]:
+        """The environment's own, without shaping."""
         return [episode.reward for episode in self.episodes]
 
     @property
+    def is_comparable(self) -> bool:
+        """A lone episode is no better or worse than any other, and says nothing of the policy's variety."""
+        return len(self.episodes) >= 2
+
+    @property
     def is_constant(self) -> bool:
-        return max(self.rewards) == min(self.rewards)
+        return self.is_comparable and max(self.rewards) == min(self.rewards)
 
     @property
     def is_identical(self) -> bool:
         """Whether every episode sampled the same ids, turn for turn."""
-        return len({tuple(turn.reply.ids for turn in episode.turns) for episode in self.episodes}) == 1
+        sampled = {tuple(turn.reply.ids for turn in episode.turns) for episode in self.episodes}
+        return self.is_comparable and len(sampled) == 1
+
+    def is_kept(self, settings: GroupSettings) -> bool:
+        return self.is_comparable and not (settings.dynamic_sampling and self.is_constant)
 
 
 @dataclass(frozen=True)
@@ -47,14 +65,19 @@ class Collection:
         """Over all that was drawn: what was kept leaves out the groups that always win."""
         episodes = [episode for group in self.drawn for episode in group.episodes]
         replies = [turn.reply for episode in episodes for turn in episode.turns]
+        dropped = sum(len(group.dropped) for group in self.drawn)
+        comparable = max(sum(group.is_comparable for group in self.drawn), 1)
         return {
-            "rollout/raw_reward": fmean(episode.reward for episode in episodes),
+            "rollout/raw_reward": mean([episode.reward for episode in episodes]),
+            "rollout/overlong_penalty": fmean(episode.penalty for episode in episodes),
             "rollout/log_probs": fmean(logprob for reply in replies for logprob in reply.logprobs),
             "rollout/response_len/mean": sum(len(reply.ids) for reply in replies) / len(episodes),
             "rollout/truncated_ratio": fmean(reply.truncated for reply in replies),
             "rollout/over_budget_ratio": fmean(episode.is_over_budget for episode in episodes),
-            "rollout/constant_groups": fmean(group.is_constant for group in self.drawn),
-            "rollout/identical_groups": fmean(group.is_identical for group in self.drawn),
+            "rollout/capped_ratio": fmean(episode.stop_reason == "episode_tokens" for episode in episodes),
+            "rollout/dropped_ratio": dropped / (dropped + len(episodes)),
+            "rollout/constant_groups": sum(group.is_constant for group in self.drawn) / comparable,
+            "rollout/identical_groups": sum(group.is_identical for group in self.drawn) / comparable,
             "rollout/kept_groups": len(self.kept),
             "rollout/version_lag": self.version_lag,
             **{f"env/{name}": value for name, value in mean_info(episodes).items()},
@@ -70,17 +93,24 @@ def step_seeds(settings: GroupSettings, seed: int, step: int, numbers: range) ->
     return [seeds for number in numbers for seeds in group_seeds(settings.group_size, seed, "dapo", step, number)]
 
 
-def collect_groups(play: Play, settings: GroupSettings, seed: int, step: int) -> Collection:
+def collect_groups(
+    play: Play, settings: GroupSettings, seed: int, step: int, drops: DropWatch | None = None
+) -> Collection:
     """Groups are taken in the order of their numbers, never of their ends, which would favour short episodes."""
+    drops = drops or DropWatch()
+    played: list[Episode] = []
     drawn: list[Group] = []
     kept: list[Group] = []
     for _ in range(settings.max_rounds):
         episodes = play(step_seeds(settings, seed, step, range(len(drawn), len(drawn) + settings.groups - len(kept))))
-        groups = list(map(Group, batched(episodes, settings.group_size, strict=True)))
+        played += episodes
+        drops.check(played, f"step {step}")
+        groups = list(map(Group.of, batched(episodes, settings.group_size, strict=True)))
         drawn += groups
-        kept += [group for group in groups if not (settings.dynamic_sampling and group.is_constant)]
-        if len(kept) == settings.groups:
+        kept += [group for group in groups if group.is_kept(settings)]
+        if len(kept) == settings.groups or not settings.dynamic_sampling:
             break
+    drops.report(played, f"step {step}")
     return Collection(tuple(drawn), tuple(kept))
 
 
@@ -102,15 +132,14 @@ class DrawAhead:
                 wait(running, return_when=FIRST_COMPLETED)
 
     def _spare_seeds(self, ended: dict[EpisodeSeeds, Episode]) -> list[EpisodeSeeds]:
-        """A group that has turned out constant is replaced at once, even while its round goes on."""
+        """A group that has turned out to teach nothing is replaced at once, even while its round goes on."""
         settings = self._settings
         if not settings.dynamic_sampling:
             return []
         groups = list(batched(self._episodes, settings.group_size, strict=True))
-        constant = sum(
-            Group(tuple(map(ended.__getitem__, group))).is_constant for group in groups if ended.keys() >= {*group}
-        )
-        wanted = min(settings.groups + constant + settings.draw_ahead, settings.groups * settings.max_rounds)
+        whole = [Group.of([ended[own] for own in group]) for group in groups if ended.keys() >= {*group}]
+        useless = sum(not group.is_kept(settings) for group in whole)
+        wanted = min(settings.groups + useless + settings.draw_ahead, settings.groups * settings.max_rounds)
         return step_seeds(settings, *self._step, range(len(groups), wanted))
 
     def _add(self, seeds: Sequence[EpisodeSeeds]) -> bool:

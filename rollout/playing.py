@@ -4,42 +4,52 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from policy.errors import InputError
 from policy.messages import Ids
+from rollout.crew import Crew
 from rollout.dialogue import Dialogue, user
 from rollout.engine import Reply
 from rollout.environments import TextEnv
-from rollout.episodes import Episode, EpisodeSeeds, Turn
+from rollout.episodes import Episode, EpisodeSeeds, Failure, Turn
+from rollout.settings import RolloutSettings
 
 
 class Game:
-    """An episode in progress."""
+    """An episode in progress. It is told what its environment returned, and never calls it."""
 
-    def __init__(self, env: TextEnv, seeds: EpisodeSeeds, dialogue: Dialogue, history: int | Literal["all"]) -> None:
+    def __init__(self, env: TextEnv, seeds: EpisodeSeeds, dialogue: Dialogue, settings: RolloutSettings) -> None:
         self.env, self.seeds = env, seeds
-        self._dialogue, self._history = dialogue, history
+        self._dialogue, self._settings, self._history = dialogue, settings, settings.history
         self.turns: list[Turn] = []
+        self.failure: Failure | None = None
         self._last_prompt: Ids = ()
-        self.is_over = self._is_over_budget = False
-        self._observation, self._info = _checked(env.reset(seed=seeds.env), "reset", "observation", "info")
+        self._tokens_left = settings.episode_tokens
+        self._stop_reason = ""
+
+    def begin(self, reset: Any) -> None:
+        if isinstance(reset, Failure):
+            self.failure = reset
+        else:
+            self._observation, self._info = _checked(reset, "reset", "observation", "info")
 
     def next_prompt(self, longest: float) -> Ids | None:
         """None once the episode is over. A prompt that is too long to train on truncates it."""
-        if self.is_over:
+        if self._stop_reason or self.failure:
             return None
-        prompt = self._prompt()
-        self.is_over = self._is_over_budget = len(prompt) > longest
-        if self.is_over and not self.turns:
+        if len(prompt := self._prompt()) <= longest:
+            return prompt
+        if not self.turns:
             raise InputError(
                 f"the first prompt has {len(prompt)} tokens, and with rollout.max_tokens it passes "
                 f"trainer.token_budget by {len(prompt) - longest}: raise the budget, or lower rollout.max_tokens"
             )
-        return None if self.is_over else prompt
+        self._stop_reason = "token_budget"
+        return None
 
     def _prompt(self) -> Ids:
         if not isinstance(self._observation, str):
@@ -63,34 +73,65 @@ class Game:
         before = self._last_prompt + self.turns[-1].reply.ids if self.turns else ()
         return len(before) if prompt[: len(before)] == before else 0
 
-    def take_turn(self, prompt: Ids, reply: Reply, action: str) -> None:
-        step = _checked(self.env.step(action), "step", "observation", "reward", "terminated", "truncated", "info")
+    def take_turn(self, prompt: Ids, reply: Reply, action: str, step: Any) -> None:
+        if isinstance(step, Failure):
+            self.failure = step
+            return
+        step = _checked(step, "step", "observation", "reward", "terminated", "truncated", "info")
         observation, reward, terminated, truncated, self._info = step
-        if not isinstance(reward, numbers.Real | np.bool_) or not math.isfinite(reward):
+        if not isinstance(reward, numbers.Real | np.bool_):
             raise InputError(f"the environment's reward for {action!r} is {reward!r}: return a finite number")
+        if not math.isfinite(reward := _float(reward)):
+            self.failure = Failure("non_finite_reward", f"its reward for {action!r:.80} is {reward}")
+            return
         known = self.continued_tokens(prompt)
-        self.turns.append(Turn(self._observation, prompt[known:], reply, action, float(reward), known > 0))
-        self._last_prompt = prompt
-        self._observation, self.is_over = observation, bool(terminated or truncated)
+        self.turns.append(Turn(self._observation, prompt[known:], reply, action, reward, known > 0))
+        self._last_prompt, self._observation = prompt, observation
+        self._tokens_left -= len(reply.ids)
+        if terminated or truncated:
+            self._stop_reason = "terminated" if terminated else "truncated"
+        elif self._tokens_left < self._settings.max_tokens:
+            self._stop_reason = "episode_tokens"
 
-    def episode(self) -> Episode:
+    def finish(self) -> Episode:
+        try:
+            math.fsum(turn.reward for turn in self.turns)
+        except OverflowError:
+            self.failure = self.failure or Failure("non_finite_reward", "the sum of its rewards overflows")
+        if self.failure:
+            return dropped(self.seeds, self.failure)
         info = {name: _plain(value) for name, value in self._info.items() if _is_number(value)}
-        return Episode(self.seeds, tuple(self.turns), info, self._is_over_budget)
+        penalty = self._settings.overlong_penalty(max(len(turn.reply.ids) for turn in self.turns))
+        return Episode(self.seeds, tuple(self.turns), info, self._stop_reason, penalty)
 
 
-Player = Callable[[Sequence[Game], Sequence[Ids]], Sequence[Reply]]
-"""Replies to each game's prompt."""
+Player = Callable[[Sequence[Game], Sequence[Ids], Crew], Sequence[Reply | Failure]]
+"""Replies to each game's prompt. Only a teacher, which is part of the environment, can give a `Failure`."""
 
 
-def play_out(games: Sequence[Game], player: Player, dialogue: Dialogue, longest_prompt: float) -> list[Episode]:
+def play_out(
+    games: Sequence[Game], player: Player, dialogue: Dialogue, longest_prompt: float, crew: Crew
+) -> list[Episode]:
     """Every live game takes its turn together, so the engine's batches never depend on timing."""
-    with ThreadPoolExecutor(os.process_cpu_count()) as pool:  # Emulators and tools release the GIL.
-        while waiting := {game: prompt for game in games if (prompt := game.next_prompt(longest_prompt))}:
-            live, prompts = list(waiting), list(waiting.values())
-            replies = player(live, prompts)
-            actions = [dialogue.decode(reply.ids) for reply in replies]
-            list((pool.map if len(games) > 1 else map)(Game.take_turn, live, prompts, replies, actions))
-    return [game.episode() for game in games]
+    resets = crew.run([partial(game.env.reset, seed=game.seeds.env) for game in games])  # One may seed a global.
+    for game, reset in zip(games, resets, strict=True):
+        game.begin(reset)
+    cores = os.process_cpu_count() or 1  # Emulators and tools release the GIL.
+    while waiting := {game: prompt for game in games if (prompt := game.next_prompt(longest_prompt))}:
+        moves = {}
+        for game, reply in zip(waiting, player(list(waiting), list(waiting.values()), crew), strict=True):
+            if isinstance(reply, Failure):
+                game.failure = reply
+            else:
+                moves[game] = reply, dialogue.decode(reply.ids)
+        steps = crew.run([partial(game.env.step, action) for game, (_, action) in moves.items()], cores)
+        for game, step in zip(moves, steps, strict=True):
+            game.take_turn(waiting[game], *moves[game], step)
+    return [game.finish() for game in games]
+
+
+def dropped(seeds: EpisodeSeeds, failure: Failure) -> Episode:
+    return Episode(seeds, (), {}, failure.kind, failure=failure)
 
 
 def _checked(result: Any, method: str, *parts: str) -> tuple[Any, ...]:
@@ -101,9 +142,16 @@ def _checked(result: Any, method: str, *parts: str) -> tuple[Any, ...]:
     return result
 
 
+def _float(number: Any) -> float:
+    try:
+        return float(number)
+    except OverflowError:  # An int can be larger than any float.
+        return math.inf if number > 0 else -math.inf
+
+
 def _plain(number: Any) -> float:
     return bool(number) if isinstance(number, bool | np.bool_) else float(number)
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real | np.bool_) and math.isfinite(value)
+    return isinstance(value, numbers.Real | np.bool_) and math.isfinite(_float(value))

@@ -9,6 +9,8 @@ from policy.settings import Section
 
 API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "NIBBLE_SGLANG_API_KEY", "NIBBLE_SGLANG_ADMIN_KEY"
 _KEY_FLAGS = ("--api-key", "--admin-api-key")
+MAX_DROPPED = 0.5
+_FULL_REPLIES = 4096  # In an episode, by default. Ten times Mario's longest.
 
 
 class EnvSettings(Section):
@@ -16,6 +18,17 @@ class EnvSettings(Section):
     """A Gymnasium id, or `path/to/file.py:ClassName`."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Passed to the environment's constructor."""
+    timeout: float = Field(default=600, gt=0, le=1e9)
+    """Seconds that one call to the environment may take, after which its episode is dropped."""
+
+
+class OverlongSettings(Section):
+    """DAPO's soft punishment of long replies."""
+
+    tokens: int = Field(ge=1)
+    """The penalty rises from 0 over this many tokens, the last of `rollout.max_tokens`."""
+    scale: float = Field(default=1.0, gt=0, le=1e9)
+    """The penalty at `rollout.max_tokens`, in the units of the reward."""
 
 
 class SglangSettings(Section):
@@ -62,6 +75,11 @@ class RolloutSettings(Section):
     temperature: float = Field(default=1.0, gt=0)
     max_tokens: int = Field(default=256, ge=1)
     """The longest reply in one turn."""
+    max_episode_tokens: int | None = Field(default=None, ge=1)
+    """The most sampled tokens in an episode. null is 4096 times `max_tokens`."""
+    overlong: OverlongSettings | None = None
+    max_dropped: float = Field(default=MAX_DROPPED, ge=0, le=1)
+    """The share of the episodes of a step, an evaluation or the teacher that may be dropped. More stop the run."""
     history: NonNegativeInt | Literal["all"] = 0
     """How many past turns the prompt shows."""
     overlap: bool = False
@@ -77,6 +95,16 @@ class RolloutSettings(Section):
     @property
     def launches_servers(self) -> bool:
         return self.engine == "sglang" and not self.sglang.urls
+
+    @property
+    def episode_tokens(self) -> int:
+        return self.max_episode_tokens or _FULL_REPLIES * self.max_tokens
+
+    def overlong_penalty(self, length: int) -> float:
+        """Of a reply of `length` tokens."""
+        if not self.overlong:
+            return 0.0
+        return self.overlong.scale * max(length - self.max_tokens + self.overlong.tokens, 0) / self.overlong.tokens
 
     @model_validator(mode="before")
     @classmethod
@@ -96,6 +124,20 @@ class RolloutSettings(Section):
             raise ValueError("a colocated engine has no KV cache while the trainer steps: turn off colocate or overlap")
         if self.engine == "sglang" and (count := len(self.sglang.urls)) not in (0, self.replicas):
             raise ValueError(f"each replica takes one of rollout.sglang.urls: set rollout.replicas={count}")
+        return self
+
+    @model_validator(mode="after")
+    def _caps_fit_a_reply(self) -> Self:
+        if self.episode_tokens < self.max_tokens:
+            raise ValueError(
+                f"max_episode_tokens is {self.episode_tokens}, which leaves no room for one reply of "
+                f"{self.max_tokens}: raise it, or lower rollout.max_tokens"
+            )
+        if self.overlong and self.overlong.tokens >= self.max_tokens:
+            raise ValueError(
+                f"overlong.tokens is {self.overlong.tokens} and max_tokens is {self.max_tokens}, so every reply would "
+                "be overlong: make it less than rollout.max_tokens, or set rollout.overlong=null"
+            )
         return self
 
     @model_validator(mode="after")

@@ -1,9 +1,7 @@
 """One rollout replica: an engine, and the environments that it plays."""
 
 import math
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +11,12 @@ from policy.seeds import derive_seed
 from policy.settings import ModelSettings
 from policy.source import find_source
 from rollout import video
+from rollout.crew import Crew
 from rollout.dialogue import Dialogue
 from rollout.engine import Aborted, Engine, Reply, Request, Sampling
-from rollout.environments import TextEnv, make_env
-from rollout.episodes import Episode, EpisodeSeeds
-from rollout.playing import Game, Player, play_out
+from rollout.episodes import Episode, EpisodeSeeds, Failure
+from rollout.instances import Instances
+from rollout.playing import Game, Player, dropped, play_out
 from rollout.settings import EnvSettings, RolloutSettings
 from rollout.sglang.site import Site
 from rollout.sync_check import Prover, SyncReport
@@ -48,8 +47,7 @@ class RolloutWorker:
         """No prompt and its reply are longer than `token_budget`, which only the embedded engine can do without."""
         self._longest_prompt = math.inf if token_budget is None else token_budget - settings.max_tokens
         self._env_settings, self._settings = env, settings
-        self._first_env = make_env(env)  # A bad environment shows before the long load.
-        self._idle_envs, self._envs_lock = [self._first_env], threading.Lock()
+        self._envs = Instances(env)  # A bad environment shows before the long load.
         self._dialogue = Dialogue(find_source(model.base, model.layers).folder)
         self._sampling = Sampling(settings.temperature, settings.max_tokens, self._dialogue.stop_ids)
         self.engine: Any = make_engine(model, settings, site or Site(), token_budget or 0)
@@ -70,11 +68,12 @@ class RolloutWorker:
         self._proved = str(folder)
 
     def play(self, seeds: Sequence[EpisodeSeeds], adapter: str) -> list[Episode]:
+        """An episode for each of `seeds`. One whose environment misbehaved has only its `failure`."""
         if adapter != self._proved:
             raise CheckFailed(f"the engine was asked to play with adapter {adapter}, which it has not proved")
         aborts = self._aborts
 
-        def ask_engine(games: Sequence[Game], prompts: Sequence[Ids]) -> list[Reply]:
+        def ask_engine(games: Sequence[Game], prompts: Sequence[Ids], _: Crew) -> list[Reply]:
             if self._aborts != aborts:
                 raise Aborted
             return self.engine.generate(list(map(self._request, games, prompts)), self._sampling, adapter)
@@ -97,15 +96,15 @@ class RolloutWorker:
 
     def demonstrate(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
         """Episodes of the environment's teacher."""
-        if not callable(getattr(self._first_env.unwrapped, "teacher", None)):
+        if not callable(getattr(self._envs.first.unwrapped, "teacher", None)):
             raise InputError(f"{self._env_settings.id} has no teacher() to record: set sft.data, or sft.steps=0")
-        return self._play(seeds, lambda games, _: [self._ask_teacher(game.env) for game in games])
+        return self._play(seeds, self._ask_teachers)
 
     def can_film(self) -> bool:
-        return video.can_film(self._first_env)
+        return video.can_film(self._envs.first)
 
     def film(self, episode: Episode) -> bytes:
-        with closing(make_env(self._env_settings, render_mode="rgb_array")) as env:
+        with self._envs.for_filming() as env:
             return video.film(env, episode)
 
     def close(self) -> None:
@@ -117,25 +116,28 @@ class RolloutWorker:
         return Request(prompt, derive_seed(game.seeds.sampling, len(game.turns)), routes_from)
 
     def _play(self, seeds: Sequence[EpisodeSeeds], player: Player) -> list[Episode]:
-        with self._borrowed_envs(len(seeds)) as envs:
+        with self._envs.crew() as crew:
+            envs = self._envs.borrow(len(seeds), crew)
             games = [
-                Game(env, own, self._dialogue, self._settings.history) for env, own in zip(envs, seeds, strict=True)
+                Game(env, own, self._dialogue, self._settings)
+                for env, own in zip(envs, seeds, strict=True)
+                if not isinstance(env, Failure)
             ]
-            return play_out(games, player, self._dialogue, self._longest_prompt)
+            try:
+                played = iter(play_out(games, player, self._dialogue, self._longest_prompt, crew))
+            finally:
+                self._envs.give_back([(game.env, game.failure) for game in games], crew)
+        return [
+            dropped(own, env) if isinstance(env, Failure) else next(played)
+            for env, own in zip(envs, seeds, strict=True)
+        ]
 
-    @contextmanager
-    def _borrowed_envs(self, count: int) -> Iterator[list[TextEnv]]:
-        with self._envs_lock:  # Constructors, too, run one at a time.
-            self._idle_envs += [make_env(self._env_settings) for _ in range(count - len(self._idle_envs))]
-            envs, self._idle_envs = self._idle_envs[:count], self._idle_envs[count:]
-        try:
-            yield envs
-        finally:
-            with self._envs_lock:
-                self._idle_envs[:0] = envs
+    def _ask_teachers(self, games: Sequence[Game], _: Sequence[Ids], crew: Crew) -> list[Reply | Failure]:
+        texts = crew.run([game.env.unwrapped.teacher for game in games])  # type: ignore[attr-defined]
+        return [text if isinstance(text, Failure) else self._as_reply(text) for text in texts]
 
-    def _ask_teacher(self, env: TextEnv) -> Reply:
-        text, limit = env.unwrapped.teacher(), self._sampling.max_tokens  # type: ignore[attr-defined]
+    def _as_reply(self, text: Any) -> Reply:
+        limit = self._sampling.max_tokens
         if not isinstance(text, str):
             raise InputError(f"the environment's teacher() returned {text!r}: return the action as text")
         if (length := len(self._dialogue.encode(text))) > limit:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from policy.errors import InputError
+from policy.errors import CheckFailed, InputError
 from policy.settings import TARGETS
 from rl.advantages import with_advantages
 from rollout.engine import Reply
@@ -104,10 +104,13 @@ def test_constant_groups_are_replaced_and_still_counted_in_the_metrics():
     assert len({episode.seeds.sampling for group in collected.drawn for episode in group.episodes}) == 8
     assert collected.metrics() == {
         "rollout/raw_reward": 3.0,
+        "rollout/overlong_penalty": 0,
         "rollout/log_probs": -1.5,
         "rollout/response_len/mean": 2.0,
         "rollout/truncated_ratio": 0.0,
         "rollout/over_budget_ratio": 0,
+        "rollout/capped_ratio": 0,
+        "rollout/dropped_ratio": 0,
         "rollout/constant_groups": 0.5,
         "rollout/identical_groups": 1.0,
         "rollout/kept_groups": 2,
@@ -145,10 +148,10 @@ def test_the_old_gym_interface_is_explained(trainer):
         worker.play([EpisodeSeeds(0, 0)], "v1")
 
 
-def test_a_reward_that_is_not_finite_stops_the_run(trainer):
+def test_rewards_that_are_never_finite_stop_the_run(trainer):
     worker = make_worker(trainer, EnvSettings(id=env_id("Echo"), args={"reward": "nan"}), max_tokens=1)
-    with pytest.raises(InputError, match="is nan"):
-        worker.play([EpisodeSeeds(0, 0)], "v1")
+    with pytest.raises(CheckFailed, match="is nan"):
+        collect_groups(lambda seeds: worker.play(seeds, "v1"), GroupSettings(groups=1, group_size=2), 0, 1)
 
 
 @pytest.mark.parametrize(

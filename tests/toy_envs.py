@@ -59,3 +59,62 @@ class Uneven(Echo):
         observation, _, is_over, _, _ = super().step(action)
         reward = 0 if self.kind == "constant" else sum(action.encode())
         return observation, reward, is_over or self.kind == "short", False, {}
+
+
+class Scripted(gymnasium.Env):
+    """Two turns. Episode n, counted by resets, does `script[n]` in its second, or pays n there if it has no entry.
+
+    An entry is a reward, a list of each turn's, or "METHOD FAULT". The test supplies `log`, a list of what happened,
+    and `wake`, an event that ends every hang.
+    """
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, script, log, wake, render_mode=None):
+        self.script, self.log, self.wake = script, log, wake
+        self.begin_episode()
+        self.misbehave("init")
+
+    def begin_episode(self):
+        self.number, self.turn = sum(event == "reset" for event, _ in self.log), 0
+        self.entry = self.script.get(self.number, self.number)
+
+    def reset(self, *, seed=None, options=None):
+        self.begin_episode()
+        self.log.append(("reset", self))
+        self.misbehave("reset")
+        return "run >", {}
+
+    def teacher(self):
+        self.misbehave("teacher")
+        return "run"
+
+    def step(self, action):
+        self.turn += 1
+        if self.turn == 2:
+            self.misbehave("step")
+        rewards = self.entry if isinstance(self.entry, list) else [0, 0 if isinstance(self.entry, str) else self.entry]
+        return "jump >", rewards[self.turn - 1], self.turn == 2, False, {"number": self.number}
+
+    def close(self):
+        self.log.append(("close", self))
+
+    def misbehave(self, method):
+        if self.entry == f"{method} raises":
+            raise RuntimeError(f"episode {self.number} broke")
+        if self.entry == f"{method} exits":
+            raise SystemExit(7)
+        if self.entry == f"{method} hangs":
+            self.wake.wait()
+        while self.entry == f"{method} spins":
+            pass
+
+
+class Endless(Echo):
+    def __init__(self, truncate_at=None):
+        super().__init__(reward=1)
+        self.truncate_at = truncate_at
+
+    def step(self, action):
+        observation, reward, _, _, info = super().step(action)
+        return observation, reward, False, self.turn == self.truncate_at, info
