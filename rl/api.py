@@ -43,7 +43,7 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
     typed = load_recipe(os.fspath(recipe), overrides)
     if not any(typed.stage(stage).steps for stage in STAGES):
         raise InputError("the recipe has nothing to train: add an sft or a dapo section, with steps above 0")
-    if is_ray_job() and not Path(typed.run_dir).expanduser().is_absolute():
+    if is_ray_job() and not os.path.isabs(os.path.expanduser(typed.run_dir)):
         raise InputError(f"run_dir is {typed.run_dir}, which would vanish with the job's folder: give an absolute path")
     check_fits(_with_first_adapter(typed))
     if typed.plays:

@@ -60,6 +60,8 @@ def print_table(columns: dict[str, dict[str, float]]) -> None:
     table = Table("", *columns, box=None, pad_edge=False)
     for name in dict.fromkeys(name for column in columns.values() for name in column):
         values = [column.get(name) for column in columns.values()]
+        if name == "dropped_ratio" and not any(values):
+            continue
         label, form = ("flag rate", "{:.0%}") if name == "is_success" else (name, "{:.3f}")
         table.add_row(label, *("" if value is None else form.format(value) for value in values))
     Console(highlight=False, markup=False).print(table)

@@ -18,6 +18,7 @@ from rl.schema import Recipe
 from rl.startup import start_actors
 from rl.steps import steps_left
 from rl.tracking import Tracker, wandb_tracker
+from rollout.episodes import undropped
 from rollout.groups import group_seeds
 from rollout.rollouts import Rollouts
 
@@ -54,10 +55,11 @@ def _model_to_load(recipe: Recipe, folder: RunFolder) -> ModelSettings:
 
 
 def _teacher_rows(rollouts: Rollouts, count: int, seed: int) -> list[Sample]:
-    episodes = rollouts.demonstrate([group_seeds(1, seed, "teacher", number)[0] for number in range(count)])
+    episodes = undropped(rollouts.demonstrate([group_seeds(1, seed, "teacher", n)[0] for n in range(count)]))
     rows = [sample for episode in episodes for sample in episode.samples()]
-    if cut := sum(episode.is_over_budget for episode in episodes):
-        log.warning(f"{cut} of the teacher's episodes were ended early, at trainer.token_budget")
+    for reason, key in (("token_budget", "trainer.token_budget"), ("episode_tokens", "rollout.max_episode_tokens")):
+        if cut := sum(episode.stop_reason == reason for episode in episodes):
+            log.warning(f"{cut} of the teacher's episodes were ended early, at {key}")
     log.info(f"recorded {len(rows)} rows in {len(episodes)} episodes of the teacher")
     return rows
 

@@ -39,6 +39,6 @@ def run_dapo(
                 supply.wait()  # An adapter is replaced only after its last episode.
             with run.timing("sync"):
                 rollouts.publish(trainer, f"dapo-{step}")  # Returns once every engine that serves has proved it.
-            run.folder.write_episodes(f"dapo-{step:06d}", groups.drawn[0].episodes)
+            run.folder.write_episodes(f"dapo-{step:06d}", groups.drawn[0].episodes + groups.drawn[0].dropped)
             metrics = groups.metrics() | report.metrics() | {"rollout/engines": len(rollouts.workers)}
             run.record(step, metrics)  # The collapse guard looks at them in here.

@@ -138,9 +138,10 @@ class Run:
         """Add the guard's counters to a DAPO step's line, and act on them."""
         step, before, patience = row["step"], self.folder.rows, self._recipe.guard.patience
         if row["rollout/kept_groups"] == 0:
-            log.warning(f"step {step} trained on nothing: in every group, all episodes had the same reward")
-        if share := row["rollout/over_budget_ratio"]:
-            log.warning(f"step {step}: {share:.0%} of episodes were ended early, at trainer.token_budget")
+            log.warning(f"step {step} trained on nothing: no group had episodes with different rewards")
+        for name, key in (("over_budget", "trainer.token_budget"), ("capped", "rollout.max_episode_tokens")):
+            if share := row[f"rollout/{name}_ratio"]:
+                log.warning(f"step {step}: {share:.0%} of episodes were ended early, at {key}")
         if self._recipe.dapo and (target := self._recipe.dapo.target) and target.metric not in row:
             log.warning(f"dapo.target.metric is {target.metric}, which this step did not report: see metrics.jsonl")
         signs = guard.signs_in(row, before, self._first_norm)

@@ -7,12 +7,9 @@ import logging
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import yaml
-from pydantic import ValidationError
 
 from policy.errors import CheckFailed, InputError
 from policy.files import flush_to_disk, read_versioned, write_versioned
@@ -27,6 +24,7 @@ from rl.checkpoints import (
     write_checkpoint,
 )
 from rl.guard import Row
+from rl.recipe import dump_recipe, load_recipe
 from rl.schema import Recipe, Stage
 from rollout.episodes import Episode
 
@@ -110,14 +108,19 @@ class RunFolder:
         path = self.path / "recipe.yaml"
         if not (self.checkpoint and path.exists()):
             return []
-        stored = yaml.safe_load(path.read_text())
-        with suppress(ValidationError):  # An older nibble knew fewer keys, which then had their defaults.
-            stored = Recipe.model_validate(stored).model_dump(mode="json")
+        try:  # An older nibble knew fewer keys, which then had their defaults.
+            stored = load_recipe(str(path)).model_dump(mode="json")
+        except InputError as error:
+            return [f"its recipe.yaml cannot be compared, and is replaced ({error})"]
         return list(_changes(stored, self._recipe.model_dump(mode="json")))
 
     def write_recipe(self) -> None:
-        text = yaml.safe_dump(self._recipe.model_dump(mode="json"), sort_keys=False)
-        self._replace("recipe.yaml", lambda draft: draft.write_text(text))
+        if self.checkpoint and (changes := self.recipe_changes()):
+            with (self.path / "changes.jsonl").open("a") as file:
+                after = {"stage": self.checkpoint.stage, "step": self.checkpoint.step}
+                file.write(json.dumps(after | {"changes": changes}) + "\n")
+        text = dump_recipe(self._recipe)
+        self._replace("recipe.yaml", lambda draft: draft.write_text(text, encoding="utf-8"))
 
     def append(self, row: Row) -> None:
         self.rows.append(row)
@@ -164,7 +167,8 @@ class RunFolder:
             for episode in episodes:
                 turns = [{"observation": t.observation, "action": t.action, "reward": t.reward} for t in episode.turns]
                 row = {"seed": episode.seeds.env, "reward": episode.reward, "info": episode.info, "turns": turns}
-                file.write(json.dumps(row) + "\n")
+                dropped = {"reward": None, "failure": episode.failure.cause} if episode.failure else {}
+                file.write(json.dumps(row | {"stop_reason": episode.stop_reason} | dropped) + "\n")
 
     def video_path(self, stage: Stage) -> Path:
         return self.path / "episodes" / f"{stage}.gif"

@@ -1,11 +1,10 @@
 """Which steps a run still has to take."""
 
-from statistics import fmean
-
 from policy.errors import InputError
 from rl.guard import SOLVED_STEPS, Row
 from rl.run_folder import RunFolder
 from rl.schema import Recipe, Stage
+from rollout.episodes import mean
 
 
 def steps_left(recipe: Recipe, folder: RunFolder, stage: Stage) -> range:
@@ -36,4 +35,4 @@ def _has_reached_target(recipe: Recipe, rows: list[Row]) -> bool:
     if not (recipe.dapo and (target := recipe.dapo.target)):
         return False
     values = [row[target.metric] for row in rows[-target.steps :] if row["stage"] == "dapo" and target.metric in row]
-    return len(values) == target.steps and fmean(values) >= target.value
+    return len(values) == target.steps and mean(values) >= target.value

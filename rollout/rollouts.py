@@ -11,6 +11,7 @@ from typing import Any
 
 from policy.errors import CheckFailed
 from policy.settings import Target
+from rollout.drops import DropWatch
 from rollout.engine import EngineDown
 from rollout.episodes import Episode, EpisodeSeeds
 from rollout.fleet import Fleet, Replica, all_results
@@ -29,6 +30,7 @@ class Rollouts:
         self._settings, self._in_lockstep = settings, settings.engine == "embedded"
         capacity = 1 if self._in_lockstep else settings.sglang.concurrency
         self._fleet = Fleet(launch, settings.replicas, capacity, settings.restarts)
+        self._drops = DropWatch(settings.max_dropped)
         self._version: str | None = None
         self._has_made_room, self._collecting = False, threading.Lock()
 
@@ -75,8 +77,10 @@ class Rollouts:
     def collect(self, settings: GroupSettings, seed: int, step: int) -> Collection:
         with self._collecting:
             if self._in_lockstep:  # A spare group would slow the batch, and could not be taken out of it.
-                return collect_groups(self.play, settings, seed, step)
-            groups = collect_groups(DrawAhead(self._start, settings, seed, step).play, settings, seed, step)
+                return collect_groups(self._play, settings, seed, step, self._drops)
+            groups = collect_groups(
+                DrawAhead(self._start, settings, seed, step).play, settings, seed, step, self._drops
+            )
             self._fleet.abort()
             return groups
 
@@ -86,10 +90,11 @@ class Rollouts:
             self._version = None
 
     def play(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
-        return self._spread("play", seeds, self._version) if self._in_lockstep else all_results(self._start(seeds))
+        """An episode for each of `seeds`, with those that were dropped."""
+        return self._drops.checked(self._play(seeds), "evaluation")
 
     def demonstrate(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
-        return self._spread("demonstrate", seeds)
+        return self._drops.checked(self._spread("demonstrate", seeds), "recording the teacher")
 
     def can_film(self) -> bool:
         return self._fleet.start([methodcaller("can_film")])[0].result()
@@ -111,6 +116,9 @@ class Rollouts:
         reports = self._fleet.sync(methodcaller("receive", *trainer.put_adapter(name)))
         self._version = name
         return reports
+
+    def _play(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
+        return self._spread("play", seeds, self._version) if self._in_lockstep else all_results(self._start(seeds))
 
     def _start(self, seeds: Sequence[EpisodeSeeds]) -> list[Future[Episode]]:
         """An episode is one task, so all its turns go to one server, which has the earlier ones in its cache."""

@@ -58,7 +58,7 @@ class SglangSettings(Section):
                 f"that it launches, and reads those of yours from {API_KEY_VARIABLE} and {ADMIN_KEY_VARIABLE}"
             )
         if wrong := [url for url in self.urls if not re.fullmatch(r"https?://[^\s/?#]+(/[^\s?#]*)?", url)]:
-            raise ValueError(f"{wrong[0]!r} is no server's address: write it as http://host:port")
+            raise ValueError(f"urls[{self.urls.index(wrong[0])}] is no server's address: write it as http://host:port")
         if len({url.rstrip("/") for url in self.urls}) < len(self.urls):
             raise ValueError("urls names a server twice: name each once")
         if self.urls and self.flags:

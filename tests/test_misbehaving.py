@@ -22,9 +22,11 @@ from rollout.embedded import EmbeddedEngine
 from rollout.engine import Aborted, EngineDown, Reply
 from rollout.episodes import Episode, EpisodeSeeds, Turn
 from rollout.groups import Collection, DrawAhead, Group, collect_groups, group_seeds
+from rollout.rollouts import Rollouts
 from rollout.settings import EnvSettings, GroupSettings, RolloutSettings
 from rollout.worker import RolloutWorker
 from tests.builders import make_trainer, model_settings
+from tests.sglang_servers import LocalTrainer, LocalWorker
 from tests.toy_envs import env_id
 
 pytestmark = pytest.mark.timeout(120)
@@ -164,6 +166,21 @@ def test_too_many_stop_the_run_with_the_environments_traceback(scripted, log, br
     with pytest.raises(CheckFailed, match=rf'(?s)step 1: {message}.*toy_envs.py", line \d+, in step.*episode 0 broke'):
         collect(worker, DropWatch(limit), groups=1, group_size=4)
     assert sum(event == "reset" for event, _ in log) == 4  # No second round.
+
+
+@pytest.mark.parametrize("what", ["step 1", "evaluation", "recording the teacher"])
+def test_the_recipes_limit_holds_wherever_episodes_are_played(scripted, trainer, what):
+    replica, seeds = LocalWorker("engine"), group_seeds(4, "test")
+    replica.worker = scripted({0: "step raises"})
+    with closing(Rollouts(lambda index: replica, RolloutSettings(max_dropped=0.2))) as rollouts:
+        rollouts.publish(LocalTrainer(trainer), "v2")
+        plays = {
+            "step 1": partial(rollouts.collect, GroupSettings(groups=1, group_size=4), 0, 1),
+            "evaluation": partial(rollouts.play, seeds),
+            "recording the teacher": partial(rollouts.demonstrate, seeds),
+        }
+        with pytest.raises(CheckFailed, match=f"{what}: 1 of 4 episodes were dropped"):
+            plays[what]()
 
 
 def test_each_step_logs_one_line_and_a_traceback_is_shown_once(scripted, monkeypatch):

@@ -185,6 +185,14 @@ def test_a_resume_with_another_model_is_refused(tmp_path, interrupted, oracle, o
         RunFolder(recipe_for(tmp_path, override))
 
 
+def test_other_changes_are_recorded_with_the_step_that_they_follow(tmp_path, interrupted):
+    interrupted.write_recipe()
+    for _ in range(2):
+        RunFolder(recipe_for(tmp_path, "dapo.lr=1e-6")).write_recipe()
+    change = {"stage": "dapo", "step": 1, "changes": ["dapo.lr was 0.0005, and is now 1e-06"]}
+    assert json.loads((interrupted.path / "changes.jsonl").read_text()) == change
+
+
 def test_more_sft_after_dapo_has_begun_is_refused(tmp_path, interrupted):
     recipe = recipe_for(tmp_path, "sft.steps=5")
     folder = RunFolder(recipe)
