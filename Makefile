@@ -1,4 +1,4 @@
-.PHONY: demo test test-slow test-gpu accept bench bench-granite bench-gpu lint setup sglang strace
+.PHONY: demo test test-slow test-gpu accept bench bench-granite bench-gpu lint setup sglang strace compose
 
 BIN := .venv/bin
 UV := $(or $(shell uv --version >/dev/null 2>&1 && command -v uv),.tools/bin/uv)
@@ -12,10 +12,10 @@ demo: setup
 	$(BIN)/nibble train mario-tiny
 
 test: setup
-	$(BIN)/pytest -m "not slow and not accept"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not accept"
 
-test-slow: setup sglang strace
-	$(BIN)/pytest -m slow
+test-slow: setup sglang strace compose
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 test-gpu: setup
 	NIBBLE_TEST_GPU=1 $(BIN)/pytest -m gpu
@@ -76,3 +76,9 @@ sglang_venv_without = test -x $(SGLANG_VENV)/bin/python -a ! -e $(SGLANG_VENV)/.
 strace:
 	@command -v strace >/dev/null || (apt-get update -qq && apt-get install -y -qq strace) \
 		|| (echo "make test-slow needs strace: install it with your package manager" >&2; exit 1)
+
+# The Compose file is checked by Compose itself, which needs no Docker engine for that.
+compose:
+	@test -x .tools/compose/bin/docker-compose || docker compose version >/dev/null 2>&1 \
+		|| micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/compose" --channel conda-forge docker-compose=5 \
+		|| (echo "make test-slow needs Compose: install Docker's compose plugin, or micromamba to fetch it" >&2; exit 1)
