@@ -5,17 +5,23 @@ import os
 import secrets
 import signal
 import site
+import socket
+import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 
 from policy.errors import InputError
+from rl.shadowing import check_imports
 
+_CONNECT_SECONDS = 10  # A head that was started just before the run may not listen yet.
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process, so all our clusters share one.
 
 
@@ -42,33 +48,58 @@ def private_environment(home: Path) -> dict[str, str]:
 @contextmanager
 def ray_cluster() -> Iterator[None]:
     """Uses the cluster that this process has joined or that RAY_ADDRESS names, and otherwise a private one."""
-    _refuse_shadowing()
+    check_imports(Path.cwd())  # Ray puts the working folder first on each actor's import path.
     import ray
 
-    if ray.is_initialized():
-        yield
-    elif os.environ.get("RAY_ADDRESS"):
+    with _environment({} if sys.stderr.isatty() else {"RAY_COLOR_PREFIX": "0"}):  # Ray colours even a log file.
+        if ray.is_initialized():
+            yield
+        elif (address := os.environ.get("RAY_ADDRESS") or "local") != "local":
+            _join(address)
+            try:
+                yield
+            finally:
+                ray.shutdown()
+        else:
+            with _private_cluster():
+                yield
+
+
+def _join(address: str) -> None:
+    import ray
+    from ray._private import ray_constants
+
+    tries = ray_constants.NUM_REDIS_GET_RETRIES
+    try:
+        if address != "auto":
+            _wait_for_port(address)
+        ray_constants.NUM_REDIS_GET_RETRIES = 1  # Each try lasts half a minute if the port is some other server's.
         with _signals_kept():
             ray.init(logging_level=logging.WARNING)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        cause = str(error).partition("Traceback")[0].strip().removesuffix("Last connection error:").strip()
+        raise InputError(
+            f"cannot join the Ray cluster at RAY_ADDRESS={address} ({cause}): on one of its nodes and with its token, "
+            "give the host:port that `ray start --head` printed, or unset RAY_ADDRESS to run on this machine alone"
+        ) from None
+    finally:
+        ray_constants.NUM_REDIS_GET_RETRIES = tries
+
+
+def _wait_for_port(address: str) -> None:
+    url = urlsplit(address if "://" in address else f"//{address}")
+    if url.scheme.startswith("http"):
+        raise ValueError("that is a dashboard's address, which is for `ray job submit`")
+    if not (url.hostname and (url.port or url.scheme)):
+        raise ValueError("it is not host:port")
+    deadline = time.monotonic() + _CONNECT_SECONDS
+    while url.port:
         try:
-            yield
-        finally:
-            ray.shutdown()
-    else:
-        with _private_cluster():
-            yield
-
-
-def _refuse_shadowing() -> None:
-    """Ray puts the working folder first on each actor's import path."""
-    if Path.cwd().samefile(Path(__file__).parents[1]):
-        return
-    for package in ("envs", "policy", "rl", "rollout", "trainer"):
-        for path in (Path(f"{package}.py"), Path(package, "__init__.py")):
-            if path.exists():
-                raise InputError(
-                    f"{path.absolute()} would hide nibble's own {package}: rename it, or run from elsewhere"
-                )
+            return socket.create_connection((url.hostname, url.port), _CONNECT_SECONDS).close()
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)
 
 
 @contextmanager
