@@ -28,6 +28,7 @@ bench: setup
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/plan.py
+	$(BIN)/python benchmarks/long_run.py
 
 bench-granite: setup
 	$(BIN)/python benchmarks/granite.py

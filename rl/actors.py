@@ -17,6 +17,7 @@ from policy.messages import AdapterVersion
 from policy.settings import ModelSettings
 from rl.placement import Slot
 from rl.process import prepare_model_process
+from rl.shadowing import check_imports
 from rollout.engine import Aborted, EngineDown
 from rollout.fleet import on_replica
 from rollout.settings import RolloutSettings
@@ -24,7 +25,7 @@ from rollout.sync_check import SyncReport
 from trainer.layout import Peers
 from trainer.settings import TrainerSettings
 
-_CLOSE_SECONDS, _PING_SECONDS, _PLACE_SECONDS = 60.0, 5.0, 600.0
+_CLOSE_SECONDS, _PING_SECONDS, _NODE_SECONDS, _PLACE_SECONDS = 60.0, 5.0, 90.0, 600.0
 _SPARE_THREADS = 4  # An actor that is full of episodes must still hear an abort.
 _DEATHS = ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError
 
@@ -34,10 +35,17 @@ class Host:
 
     _object: Any = None
 
-    def build(self, stored: Path, borrowed_gpus: Sequence[str], dotted_name: str, *args: Any) -> None:
+    def build(
+        self, stored: Path, borrowed_gpus: Sequence[str], dotted_name: str, model: ModelSettings, *args: Any
+    ) -> None:
         """`stored` is something in `run_dir`, which this node must be able to see."""
         if not stored.exists():
             raise InputError(f"{platform.node()} cannot see {stored}: put run_dir on storage that every node mounts")
+        if os.path.isabs(model.base) and not os.path.isdir(model.base):
+            raise InputError(
+                f"{platform.node()} cannot see {model.base}: put model.base on storage that every node mounts"
+            )
+        check_imports()
         sys.stdout = sys.stderr  # Ray forwards both, and the driver's stdout is for results.
         if borrowed_gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(borrowed_gpus)
@@ -46,7 +54,7 @@ class Host:
             raise InputError(f"torch cannot use the GPU of {platform.node()}: mend its driver, or set model.device=cpu")
         importlib.import_module("envs")  # Registers them.
         module, _, name = dotted_name.rpartition(".")
-        self._object = getattr(importlib.import_module(module), name)(*args)
+        self._object = getattr(importlib.import_module(module), name)(model, *args)
 
     def call(self, method: str, args: Sequence[Any] = ()) -> Any:
         return getattr(self._object, method)(*args)
@@ -144,14 +152,20 @@ class RemoteTrainer:
     def results(self, references: list[Any]) -> list[Any]:
         try:
             return wait_for(references)
-        except ray.exceptions.RayError:  # A rank that has lost its peer may say so before Ray does.
-            pings = [actor.gpus.remote() for actor in self._actors]
-            for ping in ray.wait(pings, num_returns=len(pings), timeout=_PING_SECONDS)[0]:
-                try:
-                    ray.get(ping)
-                except _DEATHS as error:
-                    raise TrainerDown(f"trainer rank {pings.index(ping)} died: {_last_line(error)}") from None
+        except ray.exceptions.RayError as error:
+            # A rank that has lost its peer raises a RuntimeError, long before Ray gives up on a silent node.
+            self._check_alive(_NODE_SECONDS if isinstance(error, RuntimeError) else _PING_SECONDS)
             raise
+
+    def _check_alive(self, seconds: float) -> None:
+        pings = [actor.gpus.remote() for actor in self._actors]
+        silent = pings
+        while silent and (answered := ray.wait(silent, timeout=seconds))[0]:
+            (ping,), silent = answered
+            try:
+                ray.get(ping)
+            except _DEATHS as error:
+                raise TrainerDown(f"trainer rank {pings.index(ping)} died: {_last_line(error)}") from None
 
 
 class RemoteWorker:

@@ -16,8 +16,9 @@ from policy.settings import Quant
 from policy.source import find_source
 from rl.check_engine import check_engine
 from rl.checkpoints import check_trained_on, newest_checkpoint
-from rl.cluster import is_ray_job, ray_cluster
+from rl.cluster import ray_cluster
 from rl.display import print_summary
+from rl.job_paths import check_lasting
 from rl.jsonl import read_rows, token_ids
 from rl.memory.report import Plan
 from rl.plan import check_fits, make_plan
@@ -43,8 +44,7 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
     typed = load_recipe(os.fspath(recipe), overrides)
     if not any(typed.stage(stage).steps for stage in STAGES):
         raise InputError("the recipe has nothing to train: add an sft or a dapo section, with steps above 0")
-    if is_ray_job() and not os.path.isabs(os.path.expanduser(typed.run_dir)):
-        raise InputError(f"run_dir is {typed.run_dir}, which would vanish with the job's folder: give an absolute path")
+    check_lasting(typed.run_dir)
     check_fits(_with_first_adapter(typed))
     if typed.plays:
         check_engine(_with_first_adapter(typed))

@@ -18,7 +18,7 @@ from policy.source import find_source
 from rl.schema import STAGES, Stage
 
 FORMAT_VERSION = 1
-_STATE = "checkpoint.json"
+_STATE, _HEALTHY = "checkpoint.json", "healthy"
 _CONFIG = "config."
 
 
@@ -63,6 +63,15 @@ class Checkpoint:
         except (InputError, OSError) as error:
             return str(error)
         return None
+
+    @property
+    def is_marked_healthy(self) -> bool:
+        return (self.folder / _HEALTHY).exists()
+
+    def mark_healthy(self) -> None:
+        """A resume from it takes away the line of the metrics that showed this."""
+        if not self.is_marked_healthy:
+            (self.folder / _HEALTHY).touch()
 
     def set_aside(self, reason: str) -> Path:
         """Under a name that is no checkpoint's, in place of any that was set aside before as the same."""

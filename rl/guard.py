@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
+from rollout.sync_check import max_gap
+
 Row = dict[str, Any]
 """A line of metrics.jsonl."""
 
@@ -49,7 +51,8 @@ def is_healthy(row: Row) -> bool:
 def diagnosis(signs: Sequence[Sign], steps: int) -> str:
     lines = [f"the collapse guard stopped the run, which has been unhealthy for {steps} steps (guard.patience):"]
     lines += [f"  - {sign.finding}" for sign in signs]
-    return "\n".join([*lines, "What to try:", *(f"  - {sign.advice}" for sign in signs if sign.is_serious)])
+    advice = [*(sign.advice for sign in signs if sign.is_serious), "if all this is expected, set guard.patience=null"]
+    return "\n".join([*lines, "What to try:", *(f"  - {line}" for line in advice)])
 
 
 def _is_solved(row: Row) -> bool:
@@ -99,6 +102,7 @@ def _gap_jump(row: Row, healthy: Sequence[Row]) -> Sign | None:
         f"the trainer's log-probabilities are {row[_GAP]:.2g} from the engine's, where up to {limit:.2g} is usual, "
         "so it learns from another policy's episodes",
         "lower dapo.lr, or turn off rollout.overlap" if lag else "run `nibble check`, and try rollout.routing_replay",
+        is_serious=row[_GAP] > max_gap(is_bf16=True),  # A resume on another engine may jump to less, and be sound.
     )
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from policy.errors import Collapsed
+
 _ECHO_SECONDS = 1.0  # A launcher may pass on a signal that its process group has already had.
 
 log = logging.getLogger("nibble")
@@ -41,7 +43,7 @@ class Interruption:
         try:
             yield
         except Exception as error:
-            if self._received_at is None:
+            if self._received_at is None or isinstance(error, Collapsed):
                 raise
             log.warning(f"the step did not end: {error}")  # Most likely the signal reached the actors too.
         finally:

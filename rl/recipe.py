@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from policy.errors import InputError
 from policy.source import TESTBED
+from rl.job_paths import env_id_for_actors
 from rl.omegaconf_patches import bounded
 from rl.recipe_errors import Places, explain, override_name
 from rl.recipe_keys import Key
@@ -74,7 +75,7 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
     if recipe.sft:
         changes["sft"] = recipe.sft.model_copy(update={"data": absolute(recipe.sft.data)})
     if recipe.env and ".py:" in recipe.env.id:
-        changes["env"] = recipe.env.model_copy(update={"id": absolute(recipe.env.id)})
+        changes["env"] = recipe.env.model_copy(update={"id": env_id_for_actors(recipe.env.id)})
     return recipe.model_copy(update=changes)
 
 

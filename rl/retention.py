@@ -13,7 +13,8 @@ def last_healthy(checkpoints: Sequence[Checkpoint], rows: Sequence[Row], is_fina
     def is_good(checkpoint: Checkpoint) -> bool:
         if checkpoint.stage == "sft" or checkpoint.step == 0:  # DAPO has nothing earlier to go back to.
             return True
-        return health.get(checkpoint.step, True) and health.get(checkpoint.step + 1, is_final)
+        is_confirmed = health.get(checkpoint.step, True) and health.get(checkpoint.step + 1, is_final)
+        return is_confirmed or checkpoint.is_marked_healthy
 
     return next(filter(is_good, reversed(checkpoints)), None)
 

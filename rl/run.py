@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from policy.errors import CheckFailed, Collapsed, InputError
 from rl import guard
 from rl.actors import RemoteTrainer, TrainerDown
+from rl.checkpoints import Checkpoint
 from rl.display import StepDisplay
 from rl.evaluation import evaluation_metrics, film_best, play_evaluation
 from rl.guard import Row, Sign
@@ -76,10 +77,9 @@ class Run:
             try:
                 yield
             except Collapsed as error:
-                healthy = self.folder.go_back_to_healthy()
-                kept = f"The last healthy checkpoint is {healthy.folder}" if healthy else "There is no checkpoint yet"
-                self._tracker.alert("the collapse guard stopped the run", f"{error}\n{kept}", "ERROR")
-                raise Collapsed(f"{error}\n{kept}. Change the recipe, and the run goes on from there") from None
+                report = f"{error}\n{_how_to_go_on(self.folder.go_back_to_healthy())}"
+                self._tracker.alert("the collapse guard stopped the run", report, "ERROR")
+                raise Collapsed(report) from None
             except TrainerDown:
                 raise
             except (CheckFailed, InputError, KeyboardInterrupt):
@@ -172,3 +172,10 @@ class Run:
             except Exception as error:  # A picture is not worth the steps since the last checkpoint.
                 log.warning(f"there is no {video.name}, as the environment did not render: {error}")
         return evaluation_metrics(episodes)
+
+
+def _how_to_go_on(healthy: Checkpoint | None) -> str:
+    if healthy is None:
+        return "No checkpoint is known to be healthy."
+    text = f"The last healthy checkpoint is {healthy.folder}. Change the recipe, and the run goes on from there"
+    return text + ("." if healthy.stage == "sft" else ". More SFT, or another warm start, needs a new run_dir.")

@@ -142,9 +142,11 @@ class RunFolder:
 
     def prune(self, is_final: bool) -> None:
         checkpoints = list_checkpoints(self._checkpoints)
+        if healthy := retention.last_healthy(checkpoints, self.rows, is_final):
+            healthy.mark_healthy()
         for checkpoint in retention.dispensable(checkpoints, self.rows, self._recipe.checkpoint.keep, is_final):
             checkpoint.delete()
-        if self._start.folder.exists() and retention.last_healthy(checkpoints, self.rows, is_final):
+        if healthy and self._start.folder.exists():
             self._start.delete()
 
     def best_checkpoint(self) -> Checkpoint | None:
@@ -159,8 +161,9 @@ class RunFolder:
             for checkpoint in reversed(checkpoints[checkpoints.index(healthy) + 1 :]):
                 checkpoint.set_aside("collapsed")
             self.checkpoint = healthy
+            healthy.mark_healthy()
             self._copy_adapter(healthy)
-        return self.checkpoint
+        return healthy
 
     def write_episodes(self, name: str, episodes: Sequence[Episode]) -> None:
         with (self.path / "episodes" / f"{name}.jsonl").open("w") as file:

@@ -27,7 +27,7 @@ def construct(settings: EnvSettings, **extra: Any) -> TextEnv:
     """`make_env`, with the constructor's errors left as they are."""
     path, _, class_name = settings.id.rpartition(":")
     if path.endswith(".py"):
-        return _load_class(Path(path), class_name)(**settings.args | extra)
+        return _load_class(Path(path).absolute(), class_name)(**settings.args | extra)
     return gymnasium.make(settings.id, disable_env_checker=True, **settings.args | extra)
 
 

@@ -103,6 +103,10 @@ class Fleet:
                         seat.failures = 0
             return results
 
+    def forget_proof(self) -> None:
+        """Until the next `sync`, a restarted replica is let in with no adapter, and so refuses to play."""
+        self._prove = lambda replica: None
+
     def on_all(self, task: Task) -> list[Any]:
         """The results of the replicas that serve, and do not fail. That may be none."""
         if self._stopped_by and not isinstance(self._stopped_by, EngineDown):

@@ -78,14 +78,15 @@ class Rollouts:
         with self._collecting:
             if self._in_lockstep:  # A spare group would slow the batch, and could not be taken out of it.
                 return collect_groups(self._play, settings, seed, step, self._drops)
-            groups = collect_groups(
-                DrawAhead(self._start, settings, seed, step).play, settings, seed, step, self._drops
-            )
-            self._fleet.abort()
-            return groups
+            try:
+                ahead = DrawAhead(self._start, settings, seed, step)
+                return collect_groups(ahead.play, settings, seed, step, self._drops)
+            finally:
+                self._fleet.abort()
 
     def forget_adapter(self) -> None:
         """For a trainer that starts again. It waits for the episodes that were to overlap the lost step."""
+        self._fleet.forget_proof()  # The adapter's shards have gone with the trainer.
         with self._collecting:
             self._version = None
 

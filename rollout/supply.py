@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from rollout.drops import EnvironmentFailed
 from rollout.engine import EngineDown
 from rollout.groups import Collection
 
@@ -26,8 +27,8 @@ class GroupSupply:
         return groups
 
     def wait(self) -> None:
-        """The loss of every engine is left for the next `take` to raise, so that this step can still be saved."""
-        if self._next and not isinstance(self._next.exception(), EngineDown):
+        """What is no fault of this step is left for the next `take` to raise, so that this one can still be saved."""
+        if self._next and not isinstance(self._next.exception(), EngineDown | EnvironmentFailed):
             self._next.result()
 
     def _begin(self, step: int) -> Future[Collection]:

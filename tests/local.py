@@ -9,12 +9,15 @@ from rl.run import Run
 from rl.run_folder import RunFolder
 from rl.tracking import wandb_tracker
 from rollout.rollouts import Rollouts
-from rollout.settings import EnvSettings
+from rollout.settings import EnvSettings, RolloutSettings
 from rollout.sglang.site import Site
 from rollout.worker import RolloutWorker
+from tests.builders import make_trainer, model_settings
+from tests.paid_env import PAID
 from tests.toy_envs import env_id
 
 TOKEN_BUDGET = 4096
+SMALL = "dapo={steps: 40, groups: 2, group_size: 4, max_rounds: 2, minibatches: 1, lr: 1.0e-3}"
 
 
 class LocalWorker:
@@ -84,3 +87,15 @@ def local_run(trainer, rollouts, run_dir, *keys):
 
     with folder.opened():
         yield folder, train
+
+
+@contextmanager
+def run_on(tmp_path, *keys, **args):
+    """A small run on the embedded engine and `Paid`, which gets `args`."""
+    model = model_settings(lora={"rank": 8, "alpha": 16})
+    trainer = LocalTrainer(make_trainer(model))
+    with (
+        local_rollouts(model, RolloutSettings(max_tokens=1), env=EnvSettings(id=PAID, args=args)) as rollouts,
+        local_run(trainer, rollouts, tmp_path, SMALL, *keys) as (folder, train),
+    ):
+        yield trainer, folder, train

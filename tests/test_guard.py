@@ -1,17 +1,13 @@
 """The collapse guard, on real runs in one process and on metrics written by hand."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 
 from policy.adapter_files import read_adapter
 from policy.errors import Collapsed
 from rl import guard
-from rollout.settings import EnvSettings, RolloutSettings
 from tests.builders import factors_of, make_trainer, model_settings, same_bits, whole
-from tests.local import LocalTrainer, local_rollouts, local_run
-from tests.paid_env import PAID
+from tests.local import run_on
 from tests.wandb_files import wandb_records
 
 GAP = "train/train_rollout_logprob_abs_diff"
@@ -19,7 +15,6 @@ HEALTHY = {
     **{"rollout/constant_groups": 0.2, "rollout/identical_groups": 0.0, "rollout/log_probs": -0.4},
     **{"rollout/raw_reward": 1.0, "rollout/version_lag": 0, "adapter/b_norm": 7.15, GAP: 0.03},
 }
-SMALL = "dapo={steps: 40, groups: 2, group_size: 4, max_rounds: 2, minibatches: 1, lr: 1.0e-3}"
 
 
 def counted(*changes):
@@ -62,20 +57,16 @@ def test_what_a_healthy_run_does_is_no_sign(changes):
     assert not any(counted(*changes)[0])
 
 
-def test_a_log_probability_near_zero_alone_only_warns():
-    titles, last = counted(*[{"rollout/log_probs": -1e-4}] * 9)
-    assert titles[-1] == ["log-probability near 0"] and last[guard.UNHEALTHY_STEPS] == 0
-
-
-@contextmanager
-def run_on(tmp_path, *keys, **args):
-    model = model_settings(lora={"rank": 8, "alpha": 16})
-    trainer = LocalTrainer(make_trainer(model))
-    with (
-        local_rollouts(model, RolloutSettings(max_tokens=1), env=EnvSettings(id=PAID, args=args)) as rollouts,
-        local_run(trainer, rollouts, tmp_path, SMALL, *keys) as (folder, train),
-    ):
-        yield trainer, folder, train
+@pytest.mark.parametrize(
+    ("change", "title"),
+    [
+        ({"rollout/log_probs": -1e-4}, "log-probability near 0"),
+        ({GAP: 0.2}, "the gap between trainer and engine jumped"),
+    ],
+)
+def test_a_log_probability_near_zero_or_a_gap_that_bf16_explains_only_warns(change, title):
+    titles, last = counted({}, change)
+    assert titles[-1] == [title] and last[guard.UNHEALTHY_STEPS] == 0
 
 
 @pytest.mark.parametrize(
@@ -127,6 +118,15 @@ def test_the_guards_count_goes_on_across_a_resume(tmp_path):
     with run_on(tmp_path, reward=1) as (_, folder, train), pytest.raises(Collapsed):
         train()
     assert len(folder.rows) == 5 and folder.checkpoint.step == 0
+
+
+def test_however_often_a_run_collapses_it_goes_back_to_the_same_healthy_checkpoint(tmp_path):
+    keys = ["checkpoint={every: 1, keep: 1}", "guard.patience=3"]
+    with run_on(tmp_path, *keys, "dapo.steps=2") as (_, _, train):
+        train()
+    for _ in range(2):
+        with run_on(tmp_path, *keys, reward=1) as (_, _, train), pytest.raises(Collapsed, match=r"is .*dapo-000002\."):
+            train()
 
 
 def test_a_loss_that_is_not_finite_never_reaches_the_adapter(monkeypatch):

@@ -1,7 +1,6 @@
 """Every parallel layout, on real ranks, against one rank."""
 
 import itertools
-from dataclasses import astuple
 
 import pytest
 import torch
@@ -177,7 +176,7 @@ def train_on(peers, settings, layout, folder, resume):
         trainer.save(folder)
     restored = state_of(trainer)
     reports = [trainer.sft_step(UNEVEN[:4], lr=1e-3), trainer.dapo_step(PLAYED, DAPO, 0.8, step=1)]
-    return restored, [astuple(report) for report in reports], gathered(trainer, "master")
+    return restored, [report.metrics() for report in reports], gathered(trainer, "master")
 
 
 @pytest.mark.parametrize(("dtype", "experts"), [("fp32", "per_expert"), ("auto", "shared_outer")])

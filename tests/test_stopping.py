@@ -1,0 +1,63 @@
+"""What is saved when a signal or the environment stops a run in mid-step."""
+
+import signal
+import time
+
+import pytest
+
+from policy.errors import Collapsed
+from rl import interruption
+from rollout.drops import EnvironmentFailed
+from rollout.environments import make_env
+from rollout.settings import EnvSettings
+from rollout.worker import RolloutWorker
+from tests.local import run_on
+from tests.paid_env import PAID
+
+
+def during_step(trainer, number, action):
+    def dapo_step(*args):
+        if args[-1] == number:
+            action()
+        return original(*args)
+
+    original, trainer.dapo_step = trainer.dapo_step, dapo_step
+
+
+@pytest.mark.parametrize(("signals", "pause", "saved"), [(1, 0, 3), (2, 0, 3), (2, 0.3, 2)])
+def test_a_signal_waits_for_the_step_unless_it_is_repeated_later(tmp_path, monkeypatch, signals, pause, saved):
+    def interrupt():
+        for _ in range(signals):
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(pause)
+
+    monkeypatch.setattr(interruption, "_ECHO_SECONDS", 0.2)
+    with run_on(tmp_path, "checkpoint.every=2") as (trainer, folder, train), pytest.raises(KeyboardInterrupt):
+        during_step(trainer, 3, interrupt)
+        train()
+    assert folder.checkpoint.step == len(folder.rows) == saved
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_signal_does_not_hide_a_collapse(tmp_path):
+    with run_on(tmp_path, "guard.patience=2", reward=1) as (trainer, folder, train), pytest.raises(Collapsed):
+        during_step(trainer, 2, lambda: signal.raise_signal(signal.SIGTERM))
+        train()
+    assert folder.checkpoint.step == 0
+
+
+@pytest.mark.parametrize(("overlap", "last_adapter"), [(False, "dapo-2"), (True, "dapo-1")])
+def test_an_environment_that_breaks_loses_no_step(tmp_path, monkeypatch, overlap, last_adapter):
+    """Either way, it breaks for the episodes of step 3."""
+
+    def play(worker, seeds, adapter):
+        if adapter == last_adapter:
+            monkeypatch.setattr(type(make_env(EnvSettings(id=PAID))), "step", lambda *args: 1 / 0)
+        return original(worker, seeds, adapter)
+
+    original = RolloutWorker.play
+    monkeypatch.setattr(RolloutWorker, "play", play)
+    with run_on(tmp_path, f"rollout.overlap={overlap}") as (_, folder, train):
+        with pytest.raises(EnvironmentFailed, match="ZeroDivisionError"):
+            train()
+        assert folder.checkpoint.step == len(folder.rows) == 2
