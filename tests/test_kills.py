@@ -12,7 +12,7 @@ from tests.paid_env import PAID
 from tests.test_resume import outcome
 from tests.wandb_files import wandb_history
 
-KEYS = ["sft={steps: 30, lr: 3.0e-3, teacher_episodes: 6}", "dapo={steps: 14, lr: 1.0e-3, groups: 2, group_size: 8}"]
+KEYS = ["sft={steps: 30, lr: 5.0e-4, teacher_episodes: 6}", "dapo={steps: 14, lr: 2.0e-4, groups: 2, group_size: 8}"]
 KEYS += [f"env.id={PAID}", "eval.episodes=8", "checkpoint={every: 2, keep: 2}"]
 
 # The command, with a stop at the nth time that it comes to a place. Random times would miss the short ones.

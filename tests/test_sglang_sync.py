@@ -31,8 +31,14 @@ def model():
 
 
 @pytest.fixture(scope="module")
-def served(model):
-    with users_server(model) as pair:
+def large():
+    """Its adapter is large enough for a leak of it to show in the server's memory."""
+    return model_settings(dtype="bf16", device="cpu", lora={"rank": 128, "alpha": 16})
+
+
+@pytest.fixture(scope="module")
+def served(large):
+    with users_server(large) as pair:
         yield pair
 
 
@@ -181,9 +187,10 @@ def test_a_wrong_shape_or_name_never_reaches_the_server(attach, trainer, proxy, 
     assert "/load_lora_adapter" not in dict(proxy.seen)
 
 
-def test_fifty_syncs_leave_nothing_behind(attach, trainer, served, proxy, tmp_path):
+def test_fifty_syncs_leave_nothing_behind(attach, large, served, proxy, tmp_path):
     def memory():
-        return sum(process.memory_full_info().pss for process in processes_of(servers_under(psutil.Process())[0]))
+        """Without mapped files, whose share depends on what other processes map."""
+        return sum(size.rss - size.shared for size in (process.memory_info() for process in processes))
 
     def on_disk():
         return sum(path.stat().st_size for path in (tmp_path / "adapters").rglob("*") if path.is_file())
@@ -195,7 +202,8 @@ def test_fifty_syncs_leave_nothing_behind(attach, trainer, served, proxy, tmp_pa
         return result
 
     held, sizes, proxy.fault = [], [], count_after_a_load
-    with attach() as rollouts:
+    trainer, processes = LocalTrainer(make_trainer(large)), processes_of(servers_under(psutil.Process())[0])
+    with attach(model=large) as rollouts:
         for step in range(60):
             trainer.sft_step([whole(random_ids(8, step))], 1e-3)
             rollouts.publish(trainer, f"step-{step}")
@@ -203,9 +211,11 @@ def test_fifty_syncs_leave_nothing_behind(attach, trainer, served, proxy, tmp_pa
             if step in (9, 59):
                 sizes.append((memory(), on_disk()))
         assert len(adapters_on(served)) == 1
+        mapped = {one.path for process in processes for one in process.memory_maps() if "nibble-adapters" in one.path}
+        assert all("step-59" in path for path in mapped)  # A deleted file takes its space for as long as it is mapped.
     (memory_before, disk_before), (memory_after, disk_after) = sizes
     assert max(held) == 2 and disk_after == disk_before > 0
-    assert memory_after - memory_before < 25 * disk_before  # Half of what holding every version would take.
+    assert memory_after - memory_before < 10 * disk_before  # Holding every version would take 50 times.
 
 
 def test_drawing_ahead_changes_nothing_but_the_time(attach, trainer, proxy):
@@ -341,8 +351,8 @@ def test_the_users_server_must_have_the_keys_and_flags_that_the_recipe_needs(att
     assert "NIBBLE_SGLANG_API_KEY" in refusal(keys=Keys())
     assert "NIBBLE_SGLANG_ADMIN_KEY" in refusal(keys=Keys(served[0].keys.api, "wrong"))
     assert "with --enable-return-routed-experts" in refusal(routing_replay=True)
-    other = model_settings(device="cpu", lora={"rank": 16, "experts": "shared_outer"})
-    assert "with --max-lora-rank 16 or more, and with --experts-shared-outer-loras" in refusal(model=other)
+    other = model_settings(device="cpu", lora={"rank": 256, "experts": "shared_outer"})
+    assert "with --max-lora-rank 256 or more, and with --experts-shared-outer-loras" in refusal(model=other)
 
 
 def test_an_id_outside_the_vocabulary_is_refused(attach):
