@@ -40,3 +40,4 @@ class AdapterVersion:
     name: str
     checksum: str
     probe: Probe
+    spare_probe: Probe

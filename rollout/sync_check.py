@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from policy.errors import CheckFailed
-from policy.messages import AdapterVersion
+from policy.messages import AdapterVersion, Probe
 from rollout.engine import Engine
 
 # All are mean absolute differences of log-probabilities.
@@ -47,28 +47,38 @@ class Prover:
                 f"adapter {version.name} has checksum {version.checksum[:12]} in the trainer, "
                 f"but {checksum[:12]} in the engine"
             )
-        probe = version.probe
-        base, adapted = (np.array(self._engine.score(probe.ids, adapter)) for adapter in (None, version.name))
+        base, adapted = self._scores(version.name, version.probe)
+        self._check_is_new(version, base, adapted)
+        try:
+            return self._compare(version.name, version.probe, base, adapted)
+        except CheckFailed:
+            # Now and then two experts or keys tie to the last bit, and each side takes another. No two probes do.
+            return self._compare(version.name, version.spare_probe, *self._scores(version.name, version.spare_probe))
+
+    def _scores(self, name: str, probe: Probe) -> list[np.ndarray]:
+        return [np.array(self._engine.score(probe.ids, adapter)) for adapter in (None, name)]
+
+    def _compare(self, name: str, probe: Probe, base: np.ndarray, adapted: np.ndarray) -> SyncReport:
         noise = float(np.abs(base - probe.base).mean())
         if not noise <= max_gap(self._engine.is_bf16 or probe.is_bf16):
             raise CheckFailed(
                 f"with no adapter, the engine's log-probabilities are {noise:.3g} from the trainer's: "
                 "check that model.base is the same on every node"
             )
-        self._scored[hash(base.tobytes())] = "the base alone, as it would an adapter of zeros", "", np.array(probe.base)
-        self._check_is_new(version, adapted)
         expected = np.array(probe.adapted) - probe.base
         effect, error = float(np.abs(expected).mean()), float(np.abs(adapted - base - expected).mean())
         tolerance = _NOISE_MARGIN * max(noise, probe.rounding) + _EFFECT_MARGIN * effect + _FLOOR
         if not error <= tolerance:
             raise CheckFailed(
-                f"the engine does not apply adapter {version.name} as the trainer does: it moves log-probabilities by "
+                f"the engine does not apply adapter {name} as the trainer does: it moves log-probabilities by "
                 f"{effect:.3g} in the trainer, and the engine is off by {error:.3g}, where {tolerance:.3g} is allowed"
             )
         return SyncReport(effect, tolerance)
 
-    def _check_is_new(self, version: AdapterVersion, scores: np.ndarray) -> None:
+    def _check_is_new(self, version: AdapterVersion, base: np.ndarray, scores: np.ndarray) -> None:
         """A step can be far smaller than the noise, but an engine that serves something old may repeat every bit."""
+        zeros = "the base alone, as it would an adapter of zeros"
+        self._scored[hash(base.tobytes())] = zeros, "", np.array(version.probe.base)
         now, self._jitter = np.array(version.probe.adapted), max(self._jitter, version.probe.jitter)
         entry = f"adapter {version.name}", version.checksum, now
         served, checksum, then = self._scored.setdefault(hash(scores.tobytes()), entry)

@@ -60,6 +60,22 @@ def test_an_engine_that_holds_a_factor_and_does_not_apply_it_is_caught(monkeypat
         sync("canary")
 
 
+def test_a_tie_that_moves_one_token_of_one_probe_stops_nothing(monkeypatch):
+    def score(ids, adapter):
+        scores = honest(ids, adapter)
+        scores[30] += 2.7 * (adapter is not None and ids in tied)
+        return scores
+
+    trainer, worker, sync = make_pair()
+    version, honest = trainer.describe_adapter("v1"), worker.engine.score
+    monkeypatch.setattr(worker.engine, "score", score)
+    tied = [version.probe.ids]
+    sync("v1")
+    tied.append(version.spare_probe.ids)
+    with pytest.raises(CheckFailed, match="does not apply adapter v2"):
+        sync("v2")
+
+
 def test_an_engine_with_another_base_is_caught():
     _, worker, sync = make_pair()
     worker.engine.model.lm_head.weight.mul_(1.05)

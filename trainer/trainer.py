@@ -128,18 +128,19 @@ class Trainer:
 
     def describe_adapter(self, name: str, send: Callable[[bytes], object] = len) -> AdapterVersion:
         """Each shard goes to `send` on its way into the checksum."""
+        probes = self._probe(self._probe_ids), self._probe(self._probe_ids[::-1])
+        return AdapterVersion(name, checksum_of(self.adapter_shards(), send), *probes)
 
-        def probe(scale: float) -> Tensor:
+    def _probe(self, ids: Ids) -> Probe:
+        def scored(scale: float) -> Tensor:
             with self.adapter.scaled(scale):
-                return self.logprobs([_whole(self._probe_ids)], token_budget=PROBE_TOKENS)
+                return self.logprobs([_whole(ids)], token_budget=PROBE_TOKENS)
 
-        base, adapted = probe(0.0), probe(1.0)
+        base, adapted = scored(0.0), scored(1.0)
         # An engine can round the base exactly as we do, and the adapter otherwise. One ulp of scale shows by how much.
-        rounding = float((probe(1 + 2**-7) - adapted).abs().mean()) if self.computes_in_bf16() else 0.0
-        jitter = float((probe(1.0) - adapted).abs().mean()) if self._device.type != "cpu" else 0.0
-        scores = tuple(base.tolist()), tuple(adapted.tolist())
-        probed = Probe(self._probe_ids, *scores, rounding, jitter, self.computes_in_bf16())
-        return AdapterVersion(name, checksum_of(self.adapter_shards(), send), probed)
+        rounding = float((scored(1 + 2**-7) - adapted).abs().mean()) if self.computes_in_bf16() else 0.0
+        jitter = float((scored(1.0) - adapted).abs().mean()) if self._device.type != "cpu" else 0.0
+        return Probe(ids, tuple(base.tolist()), tuple(adapted.tolist()), rounding, jitter, self.computes_in_bf16())
 
     def computes_in_bf16(self) -> bool:
         return self.model.config.params_dtype == torch.bfloat16
