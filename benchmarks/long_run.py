@@ -1,18 +1,17 @@
 """Whether memory stays flat over 500 DAPO steps: in the driver, in each actor and in Ray's object store."""
 
+import logging
 import os
+import re
 import sys
 import tempfile
-import threading
 import time
-from pathlib import Path
-from statistics import median
 from typing import Any
 
 import gymnasium
 import psutil
 
-STEPS, WINDOW = 500, 50
+STEPS = range(100, 601, 100)  # The first hundred warm it up.
 MOST_GROWTH = 1.02
 
 
@@ -33,42 +32,44 @@ def measure() -> dict[str, int]:
     import ray
     from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
+    time.sleep(2.5)  # Ray frees objects once a second, and these steps take less.
     actors = [child for child in psutil.Process().children(recursive=True) if child.name().startswith("ray::Host")]
     store = get_memory_info_reply(get_state_from_address(ray.get_runtime_context().gcs_address)).store_stats
     sizes = {f"actor {actor.pid}": actor.memory_full_info().uss for actor in actors}
     return {"driver": psutil.Process().memory_full_info().uss, **sizes, "object store": store.object_store_bytes_used}
 
 
-def watch(metrics: Path, samples: dict[int, dict[str, int]]) -> None:
-    while (step := metrics.read_text().count("\n") if metrics.exists() else 0) <= STEPS:
-        if step > WINDOW:
-            samples[step] = measure()
-        time.sleep(1)
+class Watcher(logging.Handler):
+    """Measures between steps, as the log names them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.samples: dict[int, dict[str, int]] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (match := re.match(r"dapo step (\d+)/", record.getMessage())) and int(match[1]) in STEPS:
+            self.samples[int(match[1])] = measure()
 
 
 def main() -> int:
     import nibble
+    from policy.progress import stderr
 
     os.environ["WANDB_MODE"] = "offline"
-    samples: dict[int, dict[str, int]] = {}
+    stderr._force_terminal = False  # A terminal gets a bar in place of a line for each step.
+    logging.getLogger("nibble").addHandler(watcher := Watcher())
+    logging.getLogger("nibble").setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as folder:
-        threading.Thread(target=watch, args=(Path(folder, "metrics.jsonl"), samples), daemon=True).start()
-        dapo = f"dapo={{steps: {STEPS + 20}, lr: 1.0e-4, groups: 2, group_size: 8, minibatches: 1}}"
-        # The last steps keep the cluster up until the last measurement is done.
+        dapo = f"dapo={{steps: {STEPS[-1]}, lr: 1.0e-4, groups: 2, group_size: 8, minibatches: 1}}"
         nibble.train(
             "mario-tiny", f"run_dir={folder}", f"env.id={__file__}:Lottery", "sft=null", dapo, "eval.episodes=0"
         )
-    early = [sample for step, sample in samples.items() if step <= 2 * WINDOW]
-    late = [sample for step, sample in samples.items() if step > STEPS - WINDOW]
-    print(f"{'MB':16}{f'steps {WINDOW}-{2 * WINDOW}':>16}{f'steps {STEPS - WINDOW}-{STEPS}':>16}")
+    print(f"{'MB after step':16}" + "".join(f"{step:10}" for step in STEPS))
     is_flat = True
-    for name in early[0]:
-        # The store holds one adapter, or two during a sync, so its least is what stays.
-        before, after = (
-            (min if name == "object store" else median)(one[name] for one in part) for part in (early, late)
-        )
-        is_flat &= (holds := after <= MOST_GROWTH * before)
-        print(f"{name:16}{before / 1e6:16.2f}{after / 1e6:16.2f}{'' if holds else '  MISSED'}")
+    for name, first in watcher.samples[STEPS[0]].items():
+        sizes = [sample[name] for sample in watcher.samples.values()]
+        is_flat &= (holds := max(sizes) <= MOST_GROWTH * first)
+        print(f"{name:16}" + "".join(f"{size / 1e6:10.2f}" for size in sizes) + ("" if holds else "  MISSED"))
     return 0 if is_flat else 1
 
 
