@@ -12,7 +12,8 @@ import gymnasium
 import psutil
 
 STEPS = range(100, 601, 100)  # The first hundred warm it up.
-MOST_GROWTH = 1.02
+# Bytes a step. The driver keeps each line of the metrics, about 3 KB. An adapter that leaked would be 73 KB.
+MOST_GROWTH = 20_000
 
 
 class Lottery(gymnasium.Env[str, str]):
@@ -68,7 +69,7 @@ def main() -> int:
     is_flat = True
     for name, first in watcher.samples[STEPS[0]].items():
         sizes = [sample[name] for sample in watcher.samples.values()]
-        is_flat &= (holds := max(sizes) <= MOST_GROWTH * first)
+        is_flat &= (holds := max(sizes) <= first + (name != "object store") * MOST_GROWTH * (STEPS[-1] - STEPS[0]))
         print(f"{name:16}" + "".join(f"{size / 1e6:10.2f}" for size in sizes) + ("" if holds else "  MISSED"))
     return 0 if is_flat else 1
 

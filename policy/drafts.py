@@ -48,12 +48,14 @@ def write_folder(destination: Path, job: dict[str, Any], fill: Callable[[Path], 
 
 
 def _is_done(destination: Path, job: dict[str, Any]) -> bool:
+    # Before the record is read, as another process may finish in between.
+    is_taken = destination.exists() and (not destination.is_dir() or any(destination.iterdir()))
     record = _read_record(destination)
     if record.get("job") == job:
         if damaged := [name for name, _ in record["sizes"].items() - _sizes(destination).items()]:
             raise InputError(f"{destination / min(damaged)} has changed since it was written: name a new folder")
         return True
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+    if is_taken:
         raise InputError(f"{destination} already exists, and is left as it is: name a new folder")
     if destination.is_mount():
         raise InputError(f"{destination} is a mount point, so it cannot appear in one step: name a folder inside it")
@@ -83,9 +85,13 @@ def _keep_only_work_on(job: dict[str, Any], draft: Path) -> None:
 def _lock(draft: Path) -> IO[str]:
     while True:
         try:
-            draft.mkdir(parents=True, exist_ok=True)
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                draft.mkdir()
             lock = (draft / _LOCK).open("w")
         except OSError as error:
+            if error.filename == str(draft / _LOCK) and isinstance(error, FileNotFoundError) and not draft.is_symlink():
+                continue  # Another process has just renamed or removed the draft.
             raise InputError(f"cannot write in {draft.parent} ({error}): choose another place") from None
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -26,7 +26,7 @@ from rollout.rollouts import Rollouts
 from rollout.settings import EnvSettings, GroupSettings, RolloutSettings
 from rollout.worker import RolloutWorker
 from tests.builders import make_trainer, model_settings
-from tests.sglang_servers import LocalTrainer, LocalWorker
+from tests.local import LocalTrainer, LocalWorker
 from tests.toy_envs import env_id
 
 pytestmark = pytest.mark.timeout(120)
