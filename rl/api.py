@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from policy.adapter_files import read_spec
 from policy.errors import InputError
+from policy.jsonl import read_rows, token_ids
 from policy.messages import Ids
 from policy.prepare import check_warm_start, prepare_base, with_lora_resolved
 from policy.progress import show_logs
@@ -19,7 +20,6 @@ from rl.checkpoints import check_trained_on, newest_checkpoint
 from rl.cluster import ray_cluster
 from rl.display import print_summary
 from rl.job_paths import check_lasting
-from rl.jsonl import read_rows, token_ids
 from rl.memory.report import Plan
 from rl.plan import check_fits, make_plan
 from rl.process import prepare_model_process

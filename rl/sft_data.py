@@ -10,9 +10,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from policy.files import read_json
+from policy.jsonl import SURROGATE, BadRow, read_rows, token_ids
 from policy.messages import Ids, Sample
 from policy.seeds import derive_seed
-from rl.jsonl import SURROGATE, BadRow, read_rows, token_ids
 from rollout.dialogue import Dialogue, Message, user
 
 _NO_LOSS = -100
