@@ -1,0 +1,1 @@
+"""`nibble report`: one offline HTML page about one run or several."""

@@ -1,0 +1,98 @@
+"""Drawing metrics against steps, on any matplotlib axes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+MAX_POINTS = 600
+_MAX_MARKERS = 25
+_LARGEST = 1e150  # matplotlib's arithmetic on an axis overflows well before a float does.
+
+# Okabe and Ito's colours, which stay apart in colour blindness, without the yellow that fades on white.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_SHAPES = (("o", "●"), ("s", "■"), ("^", "▲"), ("D", "◆"), ("v", "▼"))
+
+
+@dataclass(frozen=True)
+class Look:
+    colour: str
+    marker: str
+    glyph: str
+    """The marker as a character."""
+
+
+def look(index: int) -> Look:
+    """With 7 colours and 5 shapes, the first 35 all differ."""
+    return Look(_COLOURS[index % len(_COLOURS)], *_SHAPES[index % len(_SHAPES)])
+
+
+@dataclass(frozen=True)
+class Curve:
+    points: Sequence[tuple[int, float]]
+    """Steps and values."""
+    look: Look
+    label: str = ""
+    """For `axes.legend()`."""
+    is_dashed: bool = False
+    """A run's second curve, such as its evaluations."""
+
+
+def draw_curves(axes: Axes, curves: Sequence[Curve]) -> None:
+    """Nothing is smoothed. A value that is not finite leaves a gap, and a cross on the top edge."""
+    has_several_looks = len({curve.look for curve in curves}) > 1
+    for curve in (curve for curve in curves if curve.points):
+        points = thinned(curve.points)
+        steps, values = [step for step, _ in points], [value if is_drawable(value) else math.nan for _, value in points]
+        axes.plot(
+            steps,
+            values,
+            label=curve.label,
+            color=curve.look.colour,
+            linewidth=1.1 if curve.is_dashed or len(points) > 100 else 1.6,
+            linestyle="--" if curve.is_dashed else "-",
+            marker=curve.look.marker,
+            markersize=5.5 if curve.is_dashed else 3.5,
+            markerfacecolor="white" if curve.is_dashed else curve.look.colour,
+            markevery=_marked(values, is_wanted=curve.is_dashed or has_several_looks),
+            zorder=3 if curve.is_dashed else 2,
+        )
+        if lost := [step for step, value in points if not is_drawable(value)]:
+            edge = axes.get_xaxis_transform()
+            axes.plot(lost, [1] * len(lost), "x", color=curve.look.colour, transform=edge, clip_on=False)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    tidy(axes)
+
+
+def tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color("#999999")
+    axes.tick_params(length=0)
+    axes.grid(axis="y", color="#e6e6e6")
+    axes.set_axisbelow(True)
+
+
+def is_drawable(value: float) -> bool:
+    return abs(value) < _LARGEST
+
+
+def thinned(points: Sequence[tuple[int, float]]) -> list[tuple[int, float]]:
+    """Both ends, and of each stretch its lowest, its highest and one that is not finite: a mean would hide a spike."""
+    if len(points) <= MAX_POINTS:
+        return list(points)
+    kept = {0, len(points) - 1}
+    width = math.ceil(len(points) / ((MAX_POINTS - 2) // 3))
+    for start in range(0, len(points), width):
+        stretch = range(start, min(start + width, len(points)))
+        by_value = sorted((i for i in stretch if is_drawable(points[i][1])), key=lambda i: points[i][1])
+        kept.update(by_value[:1], by_value[-1:], [i for i in stretch if not is_drawable(points[i][1])][:1])
+    return [points[i] for i in sorted(kept)]
+
+
+def _marked(values: Sequence[float], is_wanted: bool) -> list[int]:
+    """A point with no neighbour has no line, so only a marker shows it."""
+    is_drawn = [False, *(not math.isnan(value) for value in values), False]
+    stride = 1 if len(values) <= _MAX_MARKERS else len(values) // 6
+    return [i for i in range(len(values)) if (is_wanted and i % stride == 0) or not (is_drawn[i] or is_drawn[i + 2])]
