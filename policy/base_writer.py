@@ -1,20 +1,18 @@
 """Writing a checkpoint folder from a base, a layer at a time."""
 
-import ctypes
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from torch import Tensor
 
+from policy.allocator import release_freed_memory
 from policy.base import Base
 from policy.files import open_tensors, write_json, write_tensors
 from policy.names import layer_of
 from policy.progress import with_progress
 from policy.quantization_config import MODELOPT_FILE, Scheme, modelopt_file
 from policy.source import INDEX
-
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)  # Only glibc has it.
 
 Convert = Callable[[str], Iterable[tuple[str, Tensor]]]
 """From a logical name to the tensors that store it."""
@@ -54,5 +52,5 @@ def write_base(base: Base, draft: Path, convert: Convert, scheme: Scheme, activi
 def _to_keep(tensor: Tensor) -> Tensor:
     """Between the tensors that are kept, freed temporaries would stay resident: up to a layer's worth of them."""
     if tensor.nbytes >= 1 << 18:
-        _malloc_trim(0)
+        release_freed_memory()
     return tensor.cpu().contiguous()
