@@ -90,6 +90,11 @@ def find_config(base: str, layers: int | None = None) -> tuple[dict[str, Any], S
     return _first_layers(stored, layers or stored["num_hidden_layers"]), scheme
 
 
+def find_tokenizer(base: str) -> Path:
+    """A folder with the base's tokenizer and configs. No weights are downloaded."""
+    return _local_folder(base) or _fetch(base, *_CONFIGS, *_COMPANIONS)
+
+
 def is_at_hand(source: Source, layers: int | None) -> bool:
     """Whether more of its layers can be had with no download."""
     files = _weight_files(source.folder, layers)

@@ -103,6 +103,8 @@ class TrainerDown(CheckFailed):
 class RemoteTrainer:
     """Has the methods of `trainer.trainer.Trainer`. Each is called on every rank, and gives rank 0's result."""
 
+    rank_class = "trainer.trainer.Trainer"
+
     def __init__(
         self,
         stack: ExitStack,
@@ -125,7 +127,7 @@ class RemoteTrainer:
         for rank, actor in enumerate(self._actors):
             self._life.callback(ray.kill, actor)
             arguments = model, *self._arguments, Peers(rank, meeting / "file", on_one_node)
-            self.starting.append(actor.build.remote(meeting, (), "trainer.trainer.Trainer", *arguments))
+            self.starting.append(actor.build.remote(meeting, (), self.rank_class, *arguments))
 
     def restart(self, model: ModelSettings) -> None:
         """All ranks, since those that live are waiting for the dead one."""

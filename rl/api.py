@@ -26,7 +26,7 @@ from rl.process import prepare_model_process
 from rl.recipe import load_recipe, with_absolute_paths
 from rl.run_folder import RunFolder, nearest_folder, newest_adapter
 from rl.schema import STAGES, Recipe
-from rl.sft_data import read_sft_data
+from rl.sft_data import SftData, read_sft_data
 from rl.steps import has_ended_early, steps_left
 from rl.tracking import send_what_was_lost
 
@@ -49,10 +49,11 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
     if typed.plays:
         check_engine(_with_first_adapter(typed))
     settings = _resolve_for_training(typed)
-    sft_rows = []
-    if settings.sft and settings.sft.steps and settings.sft.data:
-        base = find_source(settings.model.base, settings.model.layers)
-        sft_rows = read_sft_data(Path(settings.sft.data), base.folder, settings.trainer.token_budget)
+    sft_data = SftData()
+    if (sft := settings.sft) and sft.steps and sft.data:
+        base, budget = find_source(settings.model.base, settings.model.layers), settings.trainer.token_budget
+        sft_data = read_sft_data(Path(sft.data), base.folder, budget, settings.chat, sft.validation)
+        log.info(f"SFT trains on {len(sft_data.training):,} rows, and holds out {len(sft_data.validation):,}")
 
     folder = RunFolder(settings)
     with folder.opened():
@@ -64,7 +65,7 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
             if folder.checkpoint is None:
                 check_warm_start(settings.model)
             prepare_base(settings.model)  # Here, where its progress shows.
-            launch(settings, folder, sft_rows)
+            launch(settings, folder, sft_data)
         else:
             log.info(
                 f"{folder.path} has already finished, so nothing was trained: raise its steps, or choose a new run_dir"
@@ -87,6 +88,14 @@ def check(recipe: str, overrides: Sequence[str]) -> Iterator[str]:
     from rl.check import run_checks
 
     return run_checks(_with_first_adapter(load_recipe(recipe, overrides)))
+
+
+def demos(recipe: str, overrides: Sequence[str], out: Path, episodes: int | None) -> None:
+    settings = with_absolute_paths(load_recipe(recipe, overrides))
+
+    from rl.demonstrations import write_demonstrations
+
+    write_demonstrations(settings, out, episodes)
 
 
 def load(

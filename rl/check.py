@@ -58,8 +58,9 @@ def run_checks(recipe: Recipe) -> Iterator[str]:
     for name, cut in outline.factors({name: whole(shape) for name, shape in outline.model.shapes.items()}).items():
         counts[cast(Target, target_of(name.rsplit(".", 2)[0]))] += math.prod(shape_of(cut))
     yield f"LoRA: {sum(counts.values()):,} parameters: " + ", ".join(f"{n:,} on {kind}" for kind, n in counts.items())
-    if recipe.sft and recipe.sft.steps and recipe.sft.data:
-        rows = read_sft_data(Path(recipe.sft.data), source.folder, recipe.trainer.token_budget)
+    if (sft := recipe.sft) and sft.steps and sft.data:
+        data = read_sft_data(Path(sft.data), source.folder, recipe.trainer.token_budget, recipe.chat, sft.validation)
+        rows = [*data.training, *data.validation]
         yield f"SFT data: {len(rows):,} rows, of up to {max(len(row.ids) for row in rows):,} tokens"
     rollout = recipe.rollout.model_copy(update={"replicas": 1})
     if recipe.plays:

@@ -87,6 +87,32 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def demos(
+    recipe: RecipeName,
+    out: Annotated[Path, typer.Option(help="A new JSONL file, for sft.data.")],
+    overrides: Overrides = None,
+    episodes: Annotated[int | None, typer.Option(min=1, help="How many, instead of sft.teacher_episodes.")] = None,
+) -> None:
+    """Record the environment's teacher as SFT data."""
+    with _exit_status():
+        api.demos(recipe, overrides or (), out.expanduser(), episodes)
+    print(out)
+
+
+@app.command()
+def report(
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...")],
+    out: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("report.html"),
+) -> None:
+    """Make one offline page of curves and replays, for one run or several."""
+    from rl.report.page import write_report
+
+    with _exit_status():
+        write_report(run_dirs, out)
+    print(out)
+
+
+@app.command()
 def quantize(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A folder or a hub id, in bf16, fp16, fp32 or FP8.")],
     destination: Destination,

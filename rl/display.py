@@ -44,6 +44,7 @@ class StepDisplay:
         parts = [f"loss {row['train/loss']:.3f}" if stage == "sft" else f"reward {row['rollout/raw_reward']:.3f}"]
         if "env/is_success" in row:
             parts.append(f"flag rate {row['env/is_success']:.0%}")
+        parts += [f"{name} {row[name]:.3f}" for name in ("val/loss", "start_eval/reward", "eval/reward") if name in row]
         pace = fmean(recent["perf/step_time"] for recent in rows[-_PACE_WINDOW:])
         parts.append("done" if is_last else f"at most {timedelta(seconds=round(pace * (steps - step)))} left")
         text = "  ".join(parts)
@@ -72,7 +73,7 @@ def print_summary(rows: Sequence[dict[str, Any]], adapter: Path, video: Path | N
         return {name.removeprefix(prefix): value for name, value in row.items() if name.startswith(prefix)}
 
     sft, dapo = ([row for row in rows if row["stage"] == stage] for stage in ("sft", "dapo"))
-    columns = {}
+    columns = {"at the start": under("start_eval/", rows[0])} if rows else {}
     if sft:
         print(f"SFT loss went from {sft[0]['train/loss']:.3f} to {sft[-1]['train/loss']:.3f} in {len(sft)} steps")
         columns["after SFT"] = under("eval/", sft[-1])
@@ -81,7 +82,7 @@ def print_summary(rows: Sequence[dict[str, Any]], adapter: Path, video: Path | N
         print(f"DAPO reward went from {first['reward']:.3f} to {last['reward']:.3f} in {len(dapo)} steps")
         if idle := sum(row["rollout/kept_groups"] == 0 for row in dapo):
             print(f"{idle} of those steps made no update, as every group had a constant reward")
-        if not columns.get("after SFT"):
+        if not any(columns.values()):
             columns["DAPO's first step"] = first
         evaluated = under("eval/", dapo[-1])
         columns["after DAPO" if evaluated else "DAPO's last step"] = evaluated or last

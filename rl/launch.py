@@ -2,35 +2,34 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import ExitStack
 
 from policy.errors import CheckFailed
-from policy.messages import Sample
 from policy.settings import ModelSettings
 from rl.actors import RemoteTrainer, TrainerDown
 from rl.checkpoints import Checkpoint
+from rl.demonstrations import teacher_episodes
 from rl.display import StepDisplay
 from rl.loop import run_dapo, run_sft
 from rl.run import Run
 from rl.run_folder import RunFolder
 from rl.schema import Recipe
+from rl.sft_data import SftData
 from rl.startup import start_actors
 from rl.steps import steps_left
 from rl.tracking import Tracker, wandb_tracker
-from rollout.episodes import undropped
-from rollout.groups import group_seeds
 from rollout.rollouts import Rollouts
 
 log = logging.getLogger("nibble")
 
 
-def launch(recipe: Recipe, folder: RunFolder, sft_rows: Sequence[Sample]) -> None:
+def launch(recipe: Recipe, folder: RunFolder, sft_data: SftData) -> None:
     with ExitStack() as stack:
         loaded = recipe.model_copy(update={"model": _model_to_load(recipe, folder)})
         trainer, rollouts = start_actors(stack, loaded, folder.path, folder)
         if recipe.sft and rollouts and recipe.records_teacher and steps_left(recipe, folder, "sft"):
-            sft_rows = _teacher_rows(rollouts, recipe.sft.teacher_episodes, recipe.seed)
+            episodes = teacher_episodes(rollouts.demonstrate, recipe.sft.teacher_episodes, recipe.seed)
+            sft_data = SftData([sample for episode in episodes for sample in episode.samples()])
         folder.write_recipe()
         tracker = stack.enter_context(wandb_tracker(recipe, folder))
 
@@ -41,7 +40,7 @@ def launch(recipe: Recipe, folder: RunFolder, sft_rows: Sequence[Sample]) -> Non
                     rollouts.make_room()  # Until an engine is next needed.
                 if deaths:
                     trainer.restart(_model_to_load(recipe, folder))
-                return _train(recipe, folder, trainer, rollouts, sft_rows, tracker)
+                return _train(recipe, folder, trainer, rollouts, sft_data, tracker)
             except TrainerDown as error:
                 deaths[folder.checkpoint] += 1
                 _go_back(folder, error, deaths[folder.checkpoint], recipe.trainer.restarts)
@@ -54,22 +53,12 @@ def _model_to_load(recipe: Recipe, folder: RunFolder) -> ModelSettings:
     return recipe.model.model_copy(update={"warm_start": str(folder.path / "adapter")} if folder.checkpoint else {})
 
 
-def _teacher_rows(rollouts: Rollouts, count: int, seed: int) -> list[Sample]:
-    episodes = undropped(rollouts.demonstrate([group_seeds(1, seed, "teacher", n)[0] for n in range(count)]))
-    rows = [sample for episode in episodes for sample in episode.samples()]
-    for reason, key in (("token_budget", "trainer.token_budget"), ("episode_tokens", "rollout.max_episode_tokens")):
-        if cut := sum(episode.stop_reason == reason for episode in episodes):
-            log.warning(f"{cut} of the teacher's episodes were ended early, at {key}")
-    log.info(f"recorded {len(rows)} rows in {len(episodes)} episodes of the teacher")
-    return rows
-
-
 def _train(
     recipe: Recipe,
     folder: RunFolder,
     trainer: RemoteTrainer,
     rollouts: Rollouts | None,
-    sft_rows: Sequence[Sample],
+    sft_data: SftData,
     tracker: Tracker,
 ) -> None:
     if checkpoint := folder.checkpoint:
@@ -81,7 +70,7 @@ def _train(
         run = Run(recipe, folder, trainer, rollouts, display, tracker)
         with run.saved_if_cut_short():
             if recipe.sft:
-                run_sft(run, trainer, sft_rows, recipe.sft, recipe.seed)
+                run_sft(run, trainer, sft_data, recipe.sft, recipe.seed)
             if recipe.dapo and rollouts and steps_left(recipe, folder, "dapo"):
                 run_dapo(run, trainer, rollouts, recipe.dapo, recipe.rollout, recipe.seed)
 

@@ -1,25 +1,27 @@
 """The method: clone the demonstrations, then improve on them with DAPO."""
 
-from collections.abc import Sequence
 from functools import partial
 
-from policy.messages import Sample
 from rl.actors import RemoteTrainer
 from rl.advantages import with_advantages
 from rl.run import Run
 from rl.schema import DapoSettings, SftSettings
-from rl.sft_data import sft_batch
+from rl.sft_data import SftData, sft_batch
 from rollout.rollouts import Rollouts
 from rollout.settings import RolloutSettings
 from rollout.supply import GroupSupply
 
 
-def run_sft(run: Run, trainer: RemoteTrainer, samples: Sequence[Sample], sft: SftSettings, seed: int) -> None:
+def run_sft(run: Run, trainer: RemoteTrainer, data: SftData, sft: SftSettings, seed: int) -> None:
     for step in run.remaining_steps("sft"):
         with run.updating():
             with run.timing("actor_train"):
-                report = trainer.sft_step(sft_batch(samples, sft.batch_size, seed, step), sft.lr_at(step))
-            run.record(step, report.metrics())
+                batch = sft_batch(data.training, sft.batch_size, seed, step)
+                metrics = trainer.sft_step(batch, sft.lr_at(step)).metrics()
+            if data.validation and (step in (1, sft.steps) or step % sft.validate_every == 0):
+                with run.timing("validation"):
+                    metrics["val/loss"] = trainer.mean_loss(data.validation)
+            run.record(step, metrics)
 
 
 def run_dapo(
@@ -39,6 +41,6 @@ def run_dapo(
                 supply.wait()  # An adapter is replaced only after its last episode.
             with run.timing("sync"):
                 rollouts.publish(trainer, f"dapo-{step}")  # Returns once every engine that serves has proved it.
-            run.folder.write_episodes(f"dapo-{step:06d}", groups.drawn[0].episodes + groups.drawn[0].dropped)
+            run.keep_episodes(step, groups.drawn[0].episodes + groups.drawn[0].dropped)
             metrics = groups.metrics() | report.metrics() | {"rollout/engines": len(rollouts.workers)}
             run.record(step, metrics)  # The collapse guard looks at them in here.

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from policy.errors import CheckFailed, Collapsed, InputError
@@ -17,6 +17,7 @@ from rl.run_folder import RunFolder
 from rl.schema import Recipe, Stage
 from rl.steps import has_ended_early, steps_left
 from rl.tracking import Tracker
+from rollout.episodes import Episode
 from rollout.rollouts import Rollouts
 
 log = logging.getLogger("nibble")
@@ -35,6 +36,7 @@ class Run:
         self.folder, self._recipe, self._trainer, self._rollouts = folder, recipe, trainer, rollouts
         self._display, self._tracker, self._interruption = display, tracker, Interruption()
         self._timings: dict[str, float] = {}
+        self._start_metrics: dict[str, float] = {}
         self._warned_of: set[str] = set()
         self._is_between_updates = True  # The trainer is then as the last line of the metrics left it.
 
@@ -47,6 +49,7 @@ class Run:
                 self._trainer.start_stage(self._recipe.stage(stage))
             if stage == "dapo" and self.folder.checkpoint is None and step == 1:
                 self.folder.save_start(self._trainer.save)
+            self._start_metrics = {} if self.folder.rows else self._evaluate_start()
             self._timings, self._step_start = {}, time.perf_counter()
             yield step
             if self._is_stage_over:
@@ -94,23 +97,31 @@ class Run:
             with self._interruption.put_off():
                 self._save_last_step()
 
+    def keep_episodes(self, step: int, episodes: Sequence[Episode]) -> None:
+        self.folder.write_episodes(f"dapo-{step:06d}", episodes)
+        if step == 1 or step % self._recipe.checkpoint.every == 0:
+            self._tracker.show("rollout", episodes)
+
     def record(self, step: int, metrics: dict[str, float]) -> None:
-        """Log the step. The last of a stage is evaluated first, so that a checkpoint never lacks its line."""
-        stage, steps = self._stage, self._recipe.stage(self._stage).steps
-        row: Row = {"stage": stage, "step": step, **metrics, **self._timings}
+        """Log the step. Any evaluation comes first, so that a checkpoint never lacks its line."""
+        stage, steps, every = self._stage, self._recipe.stage(self._stage).steps, self._recipe.eval.every
+        row: Row = {"stage": stage, "step": step, **metrics, **self._start_metrics, **self._timings}
         row["perf/step_time"] = time.perf_counter() - self._step_start
         self._is_stage_over = step == steps
         try:
             if stage == "dapo":
                 self._judge(row)
-            if self._is_stage_over and self._rollouts and self._recipe.evaluates:
+            is_due = self._is_stage_over or (stage == "dapo" and every and step % every == 0)
+            if is_due and self._rollouts and self._recipe.evaluates:
+                start, name = time.perf_counter(), stage if self._is_stage_over else f"{stage}-{step:06d}"
                 self._rollouts.publish(self._trainer, f"{stage}-{step}")
-                row |= self._evaluate(self._rollouts)
+                row |= self._evaluate(self._rollouts, name, "eval")
+                row["perf/eval_time"] = time.perf_counter() - start
         except (CheckFailed, InputError):  # The step is worth its line even so.
             self._append(row)
             raise
         self._append(row)
-        if self._is_stage_over or step % self._recipe.checkpoint.every == 0:
+        if self._is_stage_over or "eval/reward" in row or step % self._recipe.checkpoint.every == 0:
             self.folder.save_checkpoint(stage, step, self._trainer.save)
         self.folder.prune(is_final=self._is_stage_over)
         self._display.show(
@@ -161,17 +172,27 @@ class Run:
             self._tracker.alert(sign.title, text)
         self._warned_of = {sign.title for sign in signs}
 
-    def _evaluate(self, rollouts: Rollouts) -> dict[str, float]:
+    def _evaluate_start(self) -> dict[str, float]:
+        if not (self._rollouts and self._recipe.evaluates and self._recipe.eval.at_start):
+            return {}
+        self._rollouts.publish(self._trainer, self.adapter_name)
+        metrics = self._evaluate(self._rollouts, "start", "start_eval")
+        if self._stage == "sft":
+            self._rollouts.make_room()
+        return metrics
+
+    def _evaluate(self, rollouts: Rollouts, name: str, section: str) -> dict[str, float]:
+        """`name` is that of its files, and `section` that of its metrics."""
         episodes = play_evaluation(rollouts, self._recipe.eval.episodes, self._recipe.seed)
-        self.folder.write_episodes(f"{self._stage}-eval", episodes)
+        self.folder.write_episodes(f"{name}-eval", episodes)
+        (video := self.folder.video_path(name)).unlink(missing_ok=True)
         if rollouts.can_film():
-            video = self.folder.video_path(self._stage)
-            video.unlink(missing_ok=True)
             try:
                 film_best(rollouts, episodes, video)
             except Exception as error:  # A picture is not worth the steps since the last checkpoint.
                 log.warning(f"there is no {video.name}, as the environment did not render: {error}")
-        return evaluation_metrics(episodes)
+        self._tracker.show(section, episodes, video if video.exists() else None)
+        return evaluation_metrics(episodes, section)
 
 
 def _how_to_go_on(healthy: Checkpoint | None) -> str:

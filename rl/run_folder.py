@@ -171,10 +171,11 @@ class RunFolder:
                 turns = [{"observation": t.observation, "action": t.action, "reward": t.reward} for t in episode.turns]
                 row = {"seed": episode.seeds.env, "reward": episode.reward, "info": episode.info, "turns": turns}
                 dropped = {"reward": None, "failure": episode.failure.cause} if episode.failure else {}
-                file.write(json.dumps(row | {"stop_reason": episode.stop_reason} | dropped) + "\n")
+                row |= {"stop_reason": episode.stop_reason, "labels": episode.labels, "system": episode.system or None}
+                file.write(json.dumps(row | dropped) + "\n")
 
-    def video_path(self, stage: Stage) -> Path:
-        return self.path / "episodes" / f"{stage}.gif"
+    def video_path(self, name: str) -> Path:
+        return self.path / "episodes" / f"{name}.gif"
 
     def rewind(self) -> None:
         """Steps after the checkpoint will be taken again, so their lines go, as does a line that a kill cut short."""

@@ -1,11 +1,11 @@
 """The recipe: every package's section, and the sections of the run itself."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from policy.settings import ModelSettings, Section
-from rollout.settings import EnvSettings, GroupSettings, RolloutSettings
+from rollout.settings import ChatSettings, EnvSettings, GroupSettings, RolloutSettings
 from trainer.settings import DapoUpdateSettings, StageSettings, TrainerSettings
 
 Stage = Literal["sft", "dapo"]
@@ -19,6 +19,10 @@ class SftSettings(StageSettings):
     teacher_episodes: int = Field(default=20, ge=1)
     batch_size: int = Field(default=64, ge=1)
     """Rows in one update, at most all of them."""
+    validation: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of `data` that is held out. null is 5%, up to 500 rows, if all rows are text, and otherwise none."""
+    validate_every: int = Field(default=50, ge=1)
+    """Steps between measurements of `val/loss`. The first and the last step have one too."""
 
 
 class TargetSettings(Section):
@@ -36,11 +40,17 @@ class DapoSettings(DapoUpdateSettings, GroupSettings):
 class EvalSettings(Section):
     episodes: int = Field(default=64, ge=0)
     """Played after each stage. 0 turns evaluation off."""
+    every: int | None = Field(default=None, ge=1)
+    """Also evaluate after this many DAPO steps, again and again."""
+    at_start: bool = False
+    """Also evaluate before the run's first step."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Replace these of `env.args` in evaluation, such as the levels or the file of prompts."""
 
 
 class CheckpointSettings(Section):
     every: int = Field(default=10, ge=1)
-    """Steps between checkpoints. The end of a stage makes one too."""
+    """Steps between checkpoints. An evaluation, and the end of a stage, make one too."""
     keep: int = Field(default=3, ge=1)
     """The newest. The best by evaluation and the last healthy one are kept too."""
 
@@ -75,6 +85,7 @@ class Recipe(Section):
     seed: int = 0
     model: ModelSettings
     env: EnvSettings | None = None
+    chat: ChatSettings = ChatSettings()
     sft: SftSettings | None = None
     dapo: DapoSettings | None = None
     trainer: TrainerSettings = TrainerSettings()
@@ -98,6 +109,13 @@ class Recipe(Section):
         return self.env is not None and self.eval.episodes > 0
 
     @property
+    def eval_env(self) -> EnvSettings | None:
+        """None if evaluation plays the same environment as training."""
+        if not (self.env and self.eval.args):
+            return None
+        return self.env.model_copy(update={"args": self.env.args | self.eval.args})
+
+    @property
     def plays(self) -> bool:
         return self.records_teacher or self.evaluates or self.stage("dapo").steps > 0
 
@@ -105,6 +123,12 @@ class Recipe(Section):
     def _has_an_environment_to_play(self) -> Self:
         if self.plays and self.env is None:
             raise ValueError("DAPO, and SFT without sft.data, need an environment: set env.id")
+        return self
+
+    @model_validator(mode="after")
+    def _has_rows_to_hold_out(self) -> Self:
+        if self.sft and self.sft.validation and self.records_teacher:
+            raise ValueError("sft.validation splits sft.data: make that file with `nibble demos`, and name it")
         return self
 
     @model_validator(mode="after")

@@ -1,46 +1,82 @@
-"""SFT's rows: reading them from JSONL, and dealing them into batches."""
+"""SFT's rows: reading them from JSONL, holding some out, and dealing them into batches."""
 
 import functools
 import random
 import reprlib
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
+from policy.errors import InputError
 from policy.files import read_json
 from policy.jsonl import SURROGATE, BadRow, read_rows, token_ids
 from policy.messages import Ids, Sample
 from policy.seeds import derive_seed
-from rollout.dialogue import Dialogue, Message, user
+from rollout.dialogue import Dialogue, Message, TemplateRefusal, assistant, system_turn, user
+from rollout.settings import ChatSettings
 
+FORMAT_VERSION = 1
 _NO_LOSS = -100
+_USUAL_SHARE, _USUAL_MOST = 0.05, 500
 
 
-def read_sft_data(path: Path, base_folder: Path, token_budget: int) -> list[Sample]:
+@dataclass(frozen=True)
+class SftData:
+    training: Sequence[Sample] = ()
+    validation: Sequence[Sample] = ()
+
+
+def read_sft_data(
+    path: Path, base_folder: Path, token_budget: int, chat: ChatSettings | None = None, validation: float | None = None
+) -> SftData:
     vocabulary = read_json(base_folder / "config.json")["vocab_size"]
-    dialogue = functools.cache(lambda: Dialogue(base_folder))  # Rows of ids need no tokenizer.
+    dialogue = functools.cache(lambda: Dialogue(base_folder, chat))  # Rows of ids need no tokenizer.
+    is_all_text = True
 
     def parse(row: dict[str, Any]) -> Sample:
+        nonlocal is_all_text
+        if row.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise BadRow(f"its format_version is not {FORMAT_VERSION}: upgrade nibble, or remove that key")
         mask = row.get("attention_mask")
         if row.get("tools") or (isinstance(mask, list) and mask.count(1) < len(mask)):
             raise BadRow("tools and padding would be ignored: write the tools into the text, and remove any padding")
         if "input_ids" in row:
             sample = _from_ids(token_ids(row, vocabulary), row.get("labels"))
+            is_all_text = False
         else:
             messages = _messages_of(row)
             try:
                 sample = _from_messages(messages, dialogue())
-            except TemplateError as error:
-                raise BadRow(f"the model's chat template refuses it ({error}): change its turns") from None
+            except TemplateRefusal as error:
+                raise BadRow(str(error)) from None
         if not sample.targets:
             raise BadRow("no token after the first carries a loss: add a label or a reply, or remove the row")
         if sample.targets[-1] > token_budget:
             raise BadRow(f"it needs {sample.targets[-1]} tokens, but trainer.token_budget is {token_budget}: raise it")
         return sample
 
-    return read_rows(path, parse)
+    samples = read_rows(path, parse)
+    if validation is None:
+        return _split(samples, min(int(_USUAL_SHARE * len(samples)), _USUAL_MOST) if is_all_text else 0)
+    data = _split(samples, round(validation * len(samples)))
+    if validation and not (data.training and data.validation):
+        raise InputError(
+            f"{path} has too few different rows to hold out {validation:g} of them: add rows, or set sft.validation=0"
+        )
+    return data
+
+
+def _split(samples: Sequence[Sample], most: int) -> SftData:
+    """Equal rows stay together. The choice depends on what the rows hold, so runs with other seeds can be compared."""
+    counts = Counter(sample.ids for sample in samples) if most else {}
+    held_out = set()
+    for ids in sorted(counts, key=lambda ids: derive_seed("validation", *ids)):
+        if counts[ids] <= most:
+            held_out.add(ids)
+            most -= counts[ids]
+    return SftData([s for s in samples if s.ids not in held_out], [s for s in samples if s.ids in held_out])
 
 
 def sft_batch(samples: Sequence[Sample], batch_size: int, seed: int, step: int) -> list[Sample]:
@@ -70,7 +106,7 @@ def _messages_of(row: dict[str, Any]) -> list[Message]:
     if "messages" in row:
         messages = row["messages"]
     elif "prompt" in row and "completion" in row:
-        messages = [user(row["prompt"]), {"role": "assistant", "content": row["completion"]}]
+        messages = [user(row["prompt"]), assistant(row["completion"])]
     else:
         raise BadRow(
             f"its keys are {reprlib.repr(list(row))}: give messages, prompt and completion, or input_ids and labels"
@@ -83,7 +119,10 @@ def _messages_of(row: dict[str, Any]) -> list[Message]:
             raise BadRow(f"found {found}, but each message needs a role: system, user or assistant")
         if not isinstance(message.get("content"), str) or SURROGATE.search(message["content"]):
             raise BadRow(f"the {message['role']}'s turn is not plain text: write it as one string of valid Unicode")
-        for key in message.keys() - {"role", "content"}:
+        weighs = {"weight"} if message["role"] == "assistant" else set()
+        if weighs and message.get("weight") not in (None, 0, 1):
+            raise BadRow(f"a reply's weight is {reprlib.repr(message['weight'])}: write 1, or 0 for no loss")
+        for key in message.keys() - {"role", "content", *weighs}:
             if message[key] not in (None, "", []):
                 raise BadRow(f"a message's {key} would be ignored: keep only role and content")
     for key in ("system", "completion"):
@@ -97,7 +136,7 @@ def _from_messages(messages: list[Message], dialogue: Dialogue) -> Sample:
     ids: Ids = ()
     reply: Ids = ()
     targets: list[int] = []
-    waiting: list[Message] = []
+    waiting = [] if messages and messages[0]["role"] == "system" else system_turn(dialogue.system)
     for message in messages:
         if message["role"] != "assistant":
             waiting.append(message)
@@ -107,6 +146,7 @@ def _from_messages(messages: list[Message], dialogue: Dialogue) -> Sample:
         if not (waiting and ids):
             raise BadRow("a reply has no prompt before it: add one")
         reply, waiting = dialogue.written_reply(message["content"]), []
-        targets += range(len(ids), len(ids) + len(reply))
+        if message.get("weight") != 0:
+            targets += range(len(ids), len(ids) + len(reply))
         ids += reply
     return Sample(ids, tuple(targets))

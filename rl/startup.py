@@ -82,7 +82,7 @@ def _engine_launcher(recipe: Recipe, device: str, stored: Path, folder: RunFolde
         if folder:
             site = replace(site, log=folder.path / "engines" / f"sglang-{index}.log", run_id=folder.run_id)
         name = f"{'SGLang' if settings.engine == 'sglang' else 'embedded'} engine {index}"
-        arguments = model, recipe.env, settings, recipe.trainer.token_budget, site
+        arguments = model, recipe.env, settings, recipe.trainer.token_budget, site, recipe.chat, recipe.eval_env
         return RemoteWorker(name, slot, stored, settings, *arguments)
 
     return launch_engine

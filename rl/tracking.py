@@ -3,14 +3,16 @@
 import logging
 import netrc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+from rl import wandb_views
 from rl.run_folder import RunFolder
 from rl.schema import Recipe
+from rollout.episodes import Episode
 
 _FINISH_SECONDS = 60.0
 
@@ -22,13 +24,26 @@ class Tracker:
 
     def __init__(self, folder: RunFolder, run: Any = None) -> None:
         self._folder, self.run = folder, run
+        self._defined = {"run_step", "sft/step", "dapo/step"}
 
     def send(self, count: int = 1) -> None:
         """The last `count` lines."""
         rows = self._folder.rows
         for number in range(len(rows) - count, len(rows)):
+            logged = wandb_views.as_logged(rows[number], number + 1)
             # wandb drops a `step=` that is lower than the last, as steps repeated after a resume are.
-            self.call("log", rows[number] | {"run_step": number + 1})
+            for name in sorted(logged.keys() - self._defined):
+                self.call("define_metric", name, step_metric=wandb_views.axis_of(name))
+                self._defined.add(name)
+            self.call("log", logged)
+
+    def show(self, section: str, episodes: Sequence[Episode], video: Path | None = None) -> None:
+        """They go with the next line."""
+        try:
+            if self.run:
+                self.run.log(wandb_views.media(section, episodes, video), commit=False)
+        except Exception as error:  # The curves can do without them.
+            log.warning(f"wandb did not take the sample episodes ({error}). They are in the run folder")
 
     def alert(self, title: str, text: str, level: str = "WARN") -> None:
         self.call("alert", title, text, level)
@@ -66,7 +81,6 @@ def wandb_tracker(recipe: Recipe, folder: RunFolder) -> Iterator[Tracker]:
     tracker = Tracker(folder, as_asked or (_start(recipe, folder, "offline") if mode != "offline" else None))
     exit_code = 1
     try:
-        tracker.call("define_metric", "*", step_metric="run_step")
         tracker.send(len(folder.rows) - delivered)
         yield tracker
         exit_code = 0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Literal
 
@@ -15,6 +15,8 @@ class EpisodeSeeds:
     env: int
     """For `reset`. A group shares it."""
     sampling: int
+    is_evaluation: bool = False
+    """Whether the environment is made with `eval.args`."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Episode:
     """For an overlong reply. Only advantages see it."""
     failure: Failure | None = None
     """Why it was dropped. It then has no turns and no info, so that nothing of it can be trained on."""
+    system: str = ""
+    """The system prompt."""
+    labels: dict[str, str] = field(default_factory=dict)
+    """The short strings in the last step's `info`."""
 
     @property
     def is_over_budget(self) -> bool:

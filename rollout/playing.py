@@ -12,11 +12,13 @@ import numpy as np
 from policy.errors import InputError
 from policy.messages import Ids
 from rollout.crew import Crew
-from rollout.dialogue import Dialogue, user
+from rollout.dialogue import Dialogue, system_turn, user
 from rollout.engine import Reply
 from rollout.environments import TextEnv
 from rollout.episodes import Episode, EpisodeSeeds, Failure, Turn
 from rollout.settings import RolloutSettings
+
+_SYSTEM, _LABEL_CHARACTERS = "system_prompt", 100
 
 
 class Game:
@@ -34,8 +36,11 @@ class Game:
     def begin(self, reset: Any) -> None:
         if isinstance(reset, Failure):
             self.failure = reset
-        else:
-            self._observation, self._info = _checked(reset, "reset", "observation", "info")
+            return
+        self._observation, self._info = _checked(reset, "reset", "observation", "info")
+        if not isinstance(own := self._info.get(_SYSTEM), str | None):
+            raise InputError(f"the environment's {_SYSTEM} is a {type(own).__name__}: give it as text")
+        self._system = "\n\n".join(filter(None, (self._dialogue.system, own)))
 
     def next_prompt(self, longest: float) -> Ids | None:
         """None once the episode is over. A prompt that is too long to train on truncates it."""
@@ -58,7 +63,7 @@ class Game:
             return self._continued(self._last_prompt, self.turns[-1], self._observation)
         shown = self.turns[-self._history :] if isinstance(self._history, int) and self._history else []
         observations = [*(turn.observation for turn in shown), self._observation]
-        prompt = self._dialogue.opening([user(observations[0])])
+        prompt = self._dialogue.opening([*system_turn(self._system), user(observations[0])])
         for turn, observation in zip(shown, observations[1:], strict=True):
             prompt = self._continued(prompt, turn, observation)
         if not prompt:
@@ -102,7 +107,9 @@ class Game:
             return dropped(self.seeds, self.failure)
         info = {name: _plain(value) for name, value in self._info.items() if _is_number(value)}
         penalty = self._settings.overlong_penalty(max(len(turn.reply.ids) for turn in self.turns))
-        return Episode(self.seeds, tuple(self.turns), info, self._stop_reason, penalty)
+        texts = {str(name): value for name, value in self._info.items() if isinstance(value, str) and name != _SYSTEM}
+        labels = {name: text for name, text in texts.items() if len(text) <= _LABEL_CHARACTERS}
+        return Episode(self.seeds, tuple(self.turns), info, self._stop_reason, penalty, None, self._system, labels)
 
 
 Player = Callable[[Sequence[Game], Sequence[Ids], Crew], Sequence[Reply | Failure]]

@@ -1,4 +1,4 @@
-"""The recipe's `env` and `rollout` sections, and the keys of `dapo` that shape sampling."""
+"""The recipe's `env`, `chat` and `rollout` sections, and the keys of `dapo` that shape sampling."""
 
 import re
 from typing import Any, Literal, Self
@@ -20,6 +20,13 @@ class EnvSettings(Section):
     """Passed to the environment's constructor."""
     timeout: float = Field(default=600, gt=0, le=1e9)
     """Seconds that one call to the environment may take, after which its episode is dropped."""
+
+
+class ChatSettings(Section):
+    system: str | None = Field(default=None, min_length=1)
+    """The system prompt. An environment's own follows it, and an SFT row's own replaces it."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template. `enable_thinking` is false unless it is set here."""
 
 
 class OverlongSettings(Section):

@@ -1,23 +1,22 @@
 """One rollout replica: an engine, and the environments that it plays."""
 
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from policy.errors import CheckFailed, InputError
+from policy.allocator import release_freed_memory
+from policy.errors import CheckFailed
 from policy.messages import AdapterVersion, Ids
 from policy.seeds import derive_seed
 from policy.settings import ModelSettings
-from policy.source import find_source
-from rollout import video
+from policy.source import find_tokenizer
 from rollout.crew import Crew
 from rollout.dialogue import Dialogue
 from rollout.engine import Aborted, Engine, Reply, Request, Sampling
-from rollout.episodes import Episode, EpisodeSeeds, Failure
-from rollout.instances import Instances
-from rollout.playing import Game, Player, dropped, play_out
-from rollout.settings import EnvSettings, RolloutSettings
+from rollout.episodes import Episode, EpisodeSeeds
+from rollout.playground import Playground
+from rollout.playing import Game
+from rollout.settings import ChatSettings, EnvSettings, RolloutSettings
 from rollout.sglang.site import Site
 from rollout.sync_check import Prover, SyncReport
 
@@ -43,13 +42,15 @@ class RolloutWorker:
         settings: RolloutSettings,
         token_budget: int | None = None,
         site: Site | None = None,
+        chat: ChatSettings | None = None,
+        eval_env: EnvSettings | None = None,
     ) -> None:
         """No prompt and its reply are longer than `token_budget`, which only the embedded engine can do without."""
-        self._longest_prompt = math.inf if token_budget is None else token_budget - settings.max_tokens
-        self._env_settings, self._settings = env, settings
-        self._envs = Instances(env)  # A bad environment shows before the long load.
-        self._dialogue = Dialogue(find_source(model.base, model.layers).folder)
-        self._sampling = Sampling(settings.temperature, settings.max_tokens, self._dialogue.stop_ids)
+        self._settings, dialogue = settings, Dialogue(find_tokenizer(model.base), chat)
+        # A bad environment shows before the long load.
+        self._training = Playground(env, dialogue, settings, token_budget)
+        self._evaluation = Playground(eval_env, dialogue, settings, token_budget) if eval_env else self._training
+        self._sampling = Sampling(settings.temperature, settings.max_tokens, dialogue.stop_ids)
         self.engine: Any = make_engine(model, settings, site or Site(), token_budget or 0)
         self._prover, self._aborts = Prover(self.engine), 0
         self._proved: str | None = None
@@ -60,6 +61,8 @@ class RolloutWorker:
         report = self._prover.load_and_prove(version, shards)
         self.engine.keep_only(version.name)
         self._proved = version.name
+        # Each of the environment's threads allocates in an arena of its own, and each arena would keep its peak.
+        release_freed_memory()
         return report
 
     def load_stored(self, folder: Path) -> None:
@@ -78,7 +81,7 @@ class RolloutWorker:
                 raise Aborted
             return self.engine.generate(list(map(self._request, games, prompts)), self._sampling, adapter)
 
-        return self._play(seeds, ask_engine)
+        return (self._evaluation if seeds and seeds[0].is_evaluation else self._training).play(seeds, ask_engine)
 
     def play_one(self, seeds: EpisodeSeeds, adapter: str) -> Episode:
         return self.play([seeds], adapter)[0]
@@ -96,16 +99,14 @@ class RolloutWorker:
 
     def demonstrate(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
         """Episodes of the environment's teacher."""
-        if not callable(getattr(self._envs.first.unwrapped, "teacher", None)):
-            raise InputError(f"{self._env_settings.id} has no teacher() to record: set sft.data, or sft.steps=0")
-        return self._play(seeds, self._ask_teachers)
+        return self._training.demonstrate(seeds)
 
     def can_film(self) -> bool:
-        return video.can_film(self._envs.first)
+        return self._evaluation.can_film()
 
     def film(self, episode: Episode) -> bytes:
-        with self._envs.for_filming() as env:
-            return video.film(env, episode)
+        """Of an evaluation's episode."""
+        return self._evaluation.film(episode)
 
     def close(self) -> None:
         self.engine.close()
@@ -114,35 +115,3 @@ class RolloutWorker:
         # Of the turn before, only the last token has not yet been through the model.
         routes_from = max(game.continued_tokens(prompt) - 1, 0) if self._settings.routing_replay else None
         return Request(prompt, derive_seed(game.seeds.sampling, len(game.turns)), routes_from)
-
-    def _play(self, seeds: Sequence[EpisodeSeeds], player: Player) -> list[Episode]:
-        with self._envs.crew() as crew:
-            envs = self._envs.borrow(len(seeds), crew)
-            games = [
-                Game(env, own, self._dialogue, self._settings)
-                for env, own in zip(envs, seeds, strict=True)
-                if not isinstance(env, Failure)
-            ]
-            try:
-                played = iter(play_out(games, player, self._dialogue, self._longest_prompt, crew))
-            finally:
-                self._envs.give_back([(game.env, game.failure) for game in games], crew)
-        return [
-            dropped(own, env) if isinstance(env, Failure) else next(played)
-            for env, own in zip(envs, seeds, strict=True)
-        ]
-
-    def _ask_teachers(self, games: Sequence[Game], _: Sequence[Ids], crew: Crew) -> list[Reply | Failure]:
-        texts = crew.run([game.env.unwrapped.teacher for game in games])  # type: ignore[attr-defined]
-        return [text if isinstance(text, Failure) else self._as_reply(text) for text in texts]
-
-    def _as_reply(self, text: Any) -> Reply:
-        limit = self._sampling.max_tokens
-        if not isinstance(text, str):
-            raise InputError(f"the environment's teacher() returned {text!r}: return the action as text")
-        if (length := len(self._dialogue.encode(text))) > limit:
-            raise InputError(
-                f"the teacher's {text!r} takes {length} tokens, and rollout.max_tokens is {limit}: raise it"
-            )
-        ids = self._dialogue.written_reply(text)[:limit]  # At the limit, the engine would sample no stop token either.
-        return Reply(ids, (), truncated=length == limit)

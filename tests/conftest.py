@@ -20,6 +20,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["WANDB_DATA_DIR"] = str(tmp_path_factory.mktemp("wandb"))  # Where it stages tables.
 
 
 @pytest.fixture(scope="session")

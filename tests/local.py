@@ -52,7 +52,7 @@ class LocalTrainer:
 
 
 @contextmanager
-def local_rollouts(model, settings, keys=None, env=None):
+def local_rollouts(model, settings, keys=None, env=None, eval_env=None):
     def launch(index):
         arguments = (
             model,
@@ -60,6 +60,8 @@ def local_rollouts(model, settings, keys=None, env=None):
             settings,
             TOKEN_BUDGET,
             Site(index, run_id="test", keys=keys),
+            None,
+            eval_env,
         )
         return LocalWorker(f"SGLang engine {index}", *arguments)
 

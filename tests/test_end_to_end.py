@@ -46,7 +46,8 @@ def test_each_step_has_one_line_and_each_stage_ends_with_an_evaluation(run_dir):
 def test_wandb_has_the_same_metrics(run_dir):
     (path,) = run_dir.glob("wandb/offline-run-*/*.wandb")
     for number, (logged, row) in enumerate(zip(wandb_history(path), read_metrics(run_dir), strict=True), start=1):
-        assert {name: value for name, value in logged.items() if name[0] != "_"} == row | {"run_step": number}
+        own = {name: value for name, value in logged.items() if not name.startswith(("_", f"{row['stage']}/"))}
+        assert {name: value for name, value in own.items() if "." not in name} == row | {"run_step": number}
 
 
 def test_the_summary_goes_to_stdout_and_progress_to_stderr(training, run_dir):

@@ -35,7 +35,7 @@ def refusal(tmp_path, data):
 def read(tmp_path, *rows, base=None):
     path = tmp_path / "data.jsonl"
     path.write_text("\r\n\r\n".join(row if isinstance(row, str) else json.dumps(row) for row in rows), "utf-8-sig")
-    return read_sft_data(path, base or tiny_glm(), token_budget=100)
+    return read_sft_data(path, base or tiny_glm(), token_budget=100).training
 
 
 def test_rows_of_ids_need_no_tokenizer(tmp_path, oracle):
@@ -71,7 +71,10 @@ def test_messages_go_through_the_chat_template_and_train_only_the_assistant(tmp_
         ({"prompt": "", "completion": "b"}, "no prompt"),
         ({"prompt": "a" * 200, "completion": "b"}, "token_budget is 100"),
         ({"prompt": "\ud83d", "completion": "b"}, "valid Unicode"),
-        ({"messages": [CHAT[1], CHAT[2] | {"weight": 0}]}, "weight would be ignored"),
+        ({"messages": [CHAT[1], CHAT[2] | {"weight": 0.5}]}, "weight is 0.5"),
+        ({"messages": [CHAT[1], CHAT[2] | {"weight": 0}]}, "carries a loss"),
+        ({"messages": [CHAT[1] | {"weight": 0}, CHAT[2]]}, "weight would be ignored"),
+        ({"messages": CHAT, "format_version": 2}, "upgrade nibble"),
         ({"input_ids": [0, 1, 2], "labels": [-100, 1, 2], "attention_mask": [0, 1, 1]}, "padding"),
         ({"messages": [{"role": "User", "content": "a"}]}, "found 'User'"),
         ({"messages": CHAT[:2]}, "carries a loss"),
@@ -117,7 +120,7 @@ def test_rows_may_come_from_a_pipe(tmp_path):
     os.write(writer, IDS.encode())
     os.close(writer)
     with os.fdopen(reader):
-        assert read_sft_data(Path(f"/dev/fd/{reader}"), tiny_glm(), 100) == [Sample((1, 2), (1,))]
+        assert read_sft_data(Path(f"/dev/fd/{reader}"), tiny_glm(), 100).training == [Sample((1, 2), (1,))]
 
 
 def test_joined_files_and_unescaped_line_separators_give_the_same_rows(tmp_path, monkeypatch):
@@ -125,7 +128,23 @@ def test_joined_files_and_unescaped_line_separators_give_the_same_rows(tmp_path,
     (tmp_path / "mes données").write_text(f"\ufeff{json.dumps(row, ensure_ascii=False)}\n \n" * 2, "utf-8")
     base, expected = tiny_glm(), read(tmp_path, row, row)
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert read_sft_data(Path("~/mes données"), base, 100) == expected
+    assert read_sft_data(Path("~/mes données"), base, 100).training == expected
+
+
+def test_held_out_rows_are_never_trained_on_even_as_copies(tmp_path):
+    def split(numbers, share=None):
+        (path := tmp_path / "data.jsonl").write_text(
+            "".join(f'{{"prompt": "{n}", "completion": "b"}}\n' for n in numbers)
+        )
+        return read_sft_data(path, tiny_glm(), 100, validation=share)
+
+    data = split([*range(50), *range(50)], 0.2)
+    assert (len(data.training), len(data.validation)) == (80, 20) and not {*data.training} & {*data.validation}
+    assert {*split(range(49, -1, -1), 0.2).validation} == {*data.validation}
+    assert [len(split(range(100), share).validation) for share in (None, 0)] == [5, 0]
+    assert len(read(tmp_path, *({"input_ids": [n, 2], "labels": [n, 2]} for n in range(100)))) == 100
+    with pytest.raises(InputError, match="too few different rows"):
+        split([1] * 100, 0.1)
 
 
 def test_each_epoch_sees_every_row_once_in_its_own_order():

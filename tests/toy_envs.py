@@ -3,6 +3,7 @@
 import time
 
 import gymnasium
+import numpy as np
 
 
 def env_id(name):
@@ -31,6 +32,21 @@ class Echo(gymnasium.Env):
         self.turn += 1
         reward = len(action) if self.fixed_reward is None else float(self.fixed_reward)
         return self.ask(), reward, self.turn == 3, False, {"turns": self.turn, "is_success": True, "note": "text"}
+
+
+class Ruled(Echo):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"system_prompt": "Say it back."}
+
+
+class Shown(Echo):
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, reward=None, render_mode=None):
+        super().__init__(reward)
+
+    def render(self):
+        return np.full((8, 8, 3), 50 * self.turn, np.uint8)
 
 
 class Broken(Echo):

@@ -10,6 +10,8 @@ class StepReport:
     grad_norm: float
     a_norm: float
     b_norm: float
+    norms_by_kind: dict[str, tuple[float, float]]
+    """A's and B's, for each LoRA target."""
 
     def metrics(self) -> dict[str, float]:
         return {
@@ -18,6 +20,8 @@ class StepReport:
             "train/grad_norm": self.grad_norm,
             "adapter/a_norm": self.a_norm,
             "adapter/b_norm": self.b_norm,
+            **{f"adapter/{kind}/a_norm": a for kind, (a, _) in self.norms_by_kind.items()},
+            **{f"adapter/{kind}/b_norm": b for kind, (_, b) in self.norms_by_kind.items()},
         }
 
 

@@ -4,7 +4,8 @@ import gc
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from policy.errors import CheckFailed, Collapsed
 from policy.files import stream_tensors, tensor_file
 from policy.matmul import checked_matmul, use_matmul
 from policy.messages import AdapterVersion, Ids, Probe, Sample
+from policy.names import target_of
 from policy.prepare import prepare_base
 from policy.seeds import derive_seed
 from policy.settings import ModelSettings, Target
@@ -158,6 +160,10 @@ class Trainer:
         sampled = torch.tensor([logprob for sample in samples for logprob in sample.engine_logprobs])
         return float((self.logprobs(samples, temperature) - sampled).abs().mean())
 
+    def mean_loss(self, samples: Sequence[Sample]) -> float:
+        """SFT's, with no update."""
+        return -float(self.logprobs(samples).mean())
+
     def sft_step(self, samples: Sequence[Sample], lr: float) -> StepReport:
         loss, _ = self.accumulate_gradient(samples)
         return StepReport(lr, loss, self._update(loss, lr), *self.adapter_norms())
@@ -210,12 +216,20 @@ class Trainer:
             raise Collapsed(f"the loss is not finite ({loss}), and the update was not applied: lower the stage's lr")
         return self.optimizer.step(lr)
 
-    def adapter_norms(self) -> tuple[float, float]:
-        """The Euclidean norms of all the As together, and of all the Bs."""
+    def adapter_norms(self) -> tuple[float, float, dict[str, tuple[float, float]]]:
+        """The Euclidean norms of all the As together, of all the Bs, and both for each kind of module."""
         squares = {n: s for n, s in self.optimizer.squared_norms("weight").items() if n not in self.adapter.twins}
-        a, b = (sum(square for name, square in squares.items() if f".lora_{letter}." in name) ** 0.5 for letter in "AB")
+
+        def norms(names: Collection[str]) -> tuple[float, float]:
+            a, b = (sum(squares[name] for name in names if f".lora_{letter}." in name) ** 0.5 for letter in "AB")
+            return a, b
+
+        by_kind = defaultdict(list)
+        for name in squares:
+            by_kind[str(target_of(name.rsplit(".", 2)[0]))].append(name)
+        a, b = norms(squares)
         if not math.isfinite(a + b):
             raise Collapsed(
                 "an update overflowed the adapter, which was neither synced nor saved: lower the stage's lr"
             )
-        return a, b
+        return a, b, {kind: norms(names) for kind, names in by_kind.items()}
