@@ -3,3 +3,4 @@
 import gymnasium
 
 gymnasium.register("nibble/Mario-v0", entry_point="envs.mario.env:MarioEnv")
+gymnasium.register("nibble/Prompts-v0", entry_point="envs.prompts.env:PromptsEnv")

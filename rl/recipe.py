@@ -14,8 +14,9 @@ from pydantic import ValidationError
 
 from policy.errors import InputError
 from policy.source import TESTBED
-from rl.job_paths import env_id_for_actors
+from rl.job_paths import code_for_actors, prompt_args_for_actors
 from rl.omegaconf_patches import bounded
+from rl.prompt_check import check_prompts, is_prompts
 from rl.recipe_errors import Places, explain, override_name
 from rl.recipe_keys import Key
 from rl.recipe_limits import MAX_BYTES, MAX_DEPTH, Size
@@ -57,7 +58,7 @@ def dump_recipe(recipe: Recipe) -> str:
 
 
 def with_absolute_paths(recipe: Recipe) -> Recipe:
-    """Actors need not start in the driver's working folder."""
+    """Actors need not start in the driver's working folder. Prompts that they could not play are refused here."""
 
     def absolute(path: str | None) -> str | None:
         return path and os.path.abspath(os.path.expanduser(path))
@@ -75,7 +76,12 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
     if recipe.sft:
         changes["sft"] = recipe.sft.model_copy(update={"data": absolute(recipe.sft.data)})
     if recipe.env and ".py:" in recipe.env.id:
-        changes["env"] = recipe.env.model_copy(update={"id": env_id_for_actors(recipe.env.id)})
+        changes["env"] = recipe.env.model_copy(update={"id": code_for_actors(recipe.env.id)})
+    if recipe.env and is_prompts(recipe.env.id):
+        args, held_out = prompt_args_for_actors(recipe.env.args), prompt_args_for_actors(recipe.eval.args)
+        check_prompts(args, held_out)
+        changes["env"] = recipe.env.model_copy(update={"args": args})
+        changes["eval"] = recipe.eval.model_copy(update={"args": held_out})
     return recipe.model_copy(update=changes)
 
 

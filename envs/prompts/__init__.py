@@ -1,0 +1,1 @@
+"""One-turn episodes from a JSONL file of prompts, scored by a Python function."""

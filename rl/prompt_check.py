@@ -1,0 +1,44 @@
+"""Reading the files of `nibble/Prompts-v0` in the driver, so that a bad one shows before any model loads."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from envs.prompts.task import Task, load_task
+from policy.errors import InputError
+
+log = logging.getLogger("nibble")
+
+
+def is_prompts(env_id: str) -> bool:
+    """Gymnasium also takes an id with a module before it, or with no version."""
+    return env_id.rpartition(":")[2].removesuffix("-v0") == "nibble/Prompts"
+
+
+def check_prompts(env_args: Mapping[str, Any], eval_args: Mapping[str, Any]) -> None:
+    training, held_out = _task_of(env_args, "env.args"), _task_of({**env_args, **eval_args}, "eval.args")
+    if eval_args.get("data", env_args["data"]) == env_args["data"]:
+        return
+    seen = {row["prompt"] for row in training.rows}
+    if leaked := [row["prompt"] for row in held_out.rows if row["prompt"] in seen]:
+        _warn_once(
+            f"{len(leaked):,} of the {len(held_out.rows):,} prompts in {eval_args['data']} are also in "
+            f"{env_args['data']}, such as {leaked[0]!r:.80}, so they are not held out: remove them from one file"
+        )
+
+
+def _task_of(args: Mapping[str, Any], key: str) -> Task:
+    if unknown := sorted(args.keys() - {"data", "reward"}):
+        raise InputError(f"{key}.{unknown[0]} means nothing to nibble/Prompts-v0: give only data and reward")
+    if missing := sorted({"data", "reward"} - args.keys()):
+        raise InputError(
+            f"nibble/Prompts-v0 needs {key}.{missing[0]}: set data to a JSONL file, and reward to path/to/file.py:name"
+        )
+    return load_task(args["data"], args["reward"])
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """A command resolves its recipe several times."""
+    log.warning(message)
