@@ -1,4 +1,4 @@
-.PHONY: demo test test-slow test-gpu accept bench bench-granite bench-gpu lint setup sglang strace compose
+.PHONY: demo test test-slow test-gpu accept findings bench bench-granite bench-gpu lint setup sglang strace compose
 
 BIN := .venv/bin
 UV := $(or $(shell uv --version >/dev/null 2>&1 && command -v uv),.tools/bin/uv)
@@ -22,6 +22,9 @@ test-gpu: setup
 
 accept: setup
 	$(BIN)/pytest -m accept -s
+
+findings: setup
+	$(BIN)/python -m findings
 
 bench: setup
 	$(BIN)/python benchmarks/experts.py
