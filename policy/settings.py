@@ -73,5 +73,5 @@ class ModelSettings(Section):
     matmul: Literal["auto", "portable", "transformer_engine"] = "auto"
     """How the 4-bit experts are multiplied on a GPU. `auto` is our Triton kernel."""
     warm_start: str | None = Field(default=None, min_length=1)
-    """An adapter folder to start from, nibble's or PEFT's. It supplies the `lora` keys left out."""
+    """nibble's or PEFT's adapter folder. It supplies the `lora` keys left out, and must agree with the rest."""
     lora: LoraSettings = LoraSettings()

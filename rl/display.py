@@ -1,7 +1,7 @@
 """What the user watches: logs and progress on stderr, and the summary on stdout."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -43,7 +43,7 @@ class StepDisplay:
         stage, step = row["stage"], row["step"]
         parts = [f"loss {row['train/loss']:.3f}" if stage == "sft" else f"reward {row['rollout/raw_reward']:.3f}"]
         if "env/is_success" in row:
-            parts.append(f"flag rate {row['env/is_success']:.0%}")
+            parts.append(f"{_success_label(row)} {row['env/is_success']:.0%}")
         parts += [f"{name} {row[name]:.3f}" for name in ("val/loss", "start_eval/reward", "eval/reward") if name in row]
         pace = fmean(recent["perf/step_time"] for recent in rows[-_PACE_WINDOW:])
         parts.append("done" if is_last else f"at most {timedelta(seconds=round(pace * (steps - step)))} left")
@@ -59,11 +59,11 @@ class StepDisplay:
 def print_table(columns: dict[str, dict[str, float]]) -> None:
     """Metrics side by side, under the given headings."""
     table = Table("", *columns, box=None, pad_edge=False)
-    for name in dict.fromkeys(name for column in columns.values() for name in column):
+    for name in (names := dict.fromkeys(name for column in columns.values() for name in column)):
         values = [column.get(name) for column in columns.values()]
         if name == "dropped_ratio" and not any(values):
             continue
-        label, form = ("flag rate", "{:.0%}") if name == "is_success" else (name, "{:.3f}")
+        label, form = (_success_label(names), "{:.0%}") if name == "is_success" else (name, "{:.3f}")
         table.add_row(label, *("" if value is None else form.format(value) for value in values))
     Console(highlight=False, markup=False).print(table)
 
@@ -91,3 +91,8 @@ def print_summary(rows: Sequence[dict[str, Any]], adapter: Path, video: Path | N
     print(f"adapter: {adapter}")
     if video:
         print(f"replay of the best evaluation episode: {video}")
+
+
+def _success_label(metrics: Iterable[str]) -> str:
+    is_mario = {"distance", "invalid_actions"} <= {name.removeprefix("env/") for name in metrics}
+    return "flag rate" if is_mario else "success rate"

@@ -10,7 +10,7 @@ from rl.schema import Recipe
 Key = tuple[str, ...]
 
 
-def _sections_in(annotation: Any) -> list[type[Section]]:
+def sections_in(annotation: Any) -> list[type[Section]]:
     return [
         kind for kind in (annotation, *get_args(annotation)) if isinstance(kind, type) and issubclass(kind, Section)
     ]
@@ -19,7 +19,7 @@ def _sections_in(annotation: Any) -> list[type[Section]]:
 def _annotations(section: type[Section], parent: Key = ()) -> Iterator[tuple[Key, Any]]:
     for name, field in section.model_fields.items():
         yield (*parent, name), field.annotation
-        for inner in _sections_in(field.annotation):
+        for inner in sections_in(field.annotation):
             yield from _annotations(inner, (*parent, name))
 
 
@@ -32,13 +32,13 @@ def takes_text(key: Key) -> bool:
 
 def takes_one_value(key: Key) -> bool:
     annotation = _ANNOTATIONS.get(key)
-    return key in _ANNOTATIONS and not _sections_in(annotation) and get_origin(annotation) not in (dict, tuple)
+    return key in _ANNOTATIONS and not sections_in(annotation) and get_origin(annotation) not in (dict, tuple)
 
 
 def readings_of_blank(key: Key) -> list[Any]:
     """What `key:` with nothing after it can mean."""
     annotation = _ANNOTATIONS.get(key)
-    sections = _sections_in(annotation)
+    sections = sections_in(annotation)
     if sections and type(None) in get_args(annotation):
         return [None] if any(field.is_required() for field in sections[0].model_fields.values()) else [None, {}]
     return [{}] if sections or get_origin(annotation) is dict else [None]

@@ -17,6 +17,7 @@ class SftSettings(StageSettings):
     data: str | None = Field(default=None, min_length=1)
     """A JSONL file. null records the environment's teacher."""
     teacher_episodes: int = Field(default=20, ge=1)
+    """How many to record, with no `data`."""
     batch_size: int = Field(default=64, ge=1)
     """Rows in one update, at most all of them."""
     validation: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -29,8 +30,11 @@ class TargetSettings(Section):
     """DAPO ends early once `metric`, averaged over the last `steps` steps, is at least `value`."""
 
     metric: str = "rollout/raw_reward"
+    """Any name in metrics.jsonl."""
     value: float
+    """The mean to reach."""
     steps: int = Field(default=3, ge=1)
+    """How many make the mean."""
 
 
 class DapoSettings(DapoUpdateSettings, GroupSettings):
@@ -41,7 +45,7 @@ class EvalSettings(Section):
     episodes: int = Field(default=64, ge=0)
     """Played after each stage. 0 turns evaluation off."""
     every: int | None = Field(default=None, ge=1)
-    """Also evaluate after this many DAPO steps, again and again."""
+    """Also evaluate once in this many DAPO steps."""
     at_start: bool = False
     """Also evaluate before the run's first step."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -62,13 +66,17 @@ class GuardSettings(Section):
 
 class WandbSettings(Section):
     project: str = Field(default="nibble", pattern=r"^[^/\\#?%:]{1,128}$")
+    """The project of wandb's run, which is named after `run_dir`."""
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """`auto` follows WANDB_MODE if that is set, and is otherwise online when logged in."""
+    """`off` is `disabled`. `auto` follows WANDB_MODE if that is set, and is otherwise online when logged in."""
 
 
 class PlanSettings(Section):
     gpu: str | float | None = None
-    """A GPU's name, or its size in GB. `train` refuses a run that does not fit it. null is this host."""
+    """B200, H200, H100, A100, A100-40GB, L40S, or a size in GB. `train` refuses a run that does not fit it.
+
+    null plans for this host, and only warns.
+    """
 
     @field_validator("gpu")
     @classmethod
@@ -82,7 +90,9 @@ class PlanSettings(Section):
 
 class Recipe(Section):
     run_dir: str = Field(min_length=1)
+    """The run folder. If it holds a checkpoint, the run goes on from there."""
     seed: int = 0
+    """Decides the new adapter, the order of rows, and every episode."""
     model: ModelSettings
     env: EnvSettings | None = None
     chat: ChatSettings = ChatSettings()

@@ -15,7 +15,7 @@ _FULL_REPLIES = 4096  # In an episode, by default. Ten times Mario's longest.
 
 class EnvSettings(Section):
     id: str = Field(min_length=1)
-    """A Gymnasium id, or `path/to/file.py:ClassName`."""
+    """A Gymnasium id, or `path/to/file.py:ClassName`. Only SFT from `sft.data` runs without one."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Passed to the environment's constructor."""
     timeout: float = Field(default=600, gt=0, le=1e9)
@@ -75,11 +75,13 @@ class SglangSettings(Section):
 
 class RolloutSettings(Section):
     engine: Literal["embedded", "sglang"] = "embedded"
+    """`embedded` runs in the rollout actor, with the whole model on one device."""
     gpus: int = Field(default=1, ge=1, le=64)
-    """Of each engine."""
+    """Of each engine. The embedded engine has one."""
     replicas: int = Field(default=1, ge=1)
     """Rollout actors, each with its own engine."""
     temperature: float = Field(default=1.0, gt=0)
+    """Of sampling, in training and in evaluation."""
     max_tokens: int = Field(default=256, ge=1)
     """The longest reply in one turn."""
     max_episode_tokens: int | None = Field(default=None, ge=1)
@@ -88,7 +90,7 @@ class RolloutSettings(Section):
     max_dropped: float = Field(default=MAX_DROPPED, ge=0, le=1)
     """The share of the episodes of a step, an evaluation or the teacher that may be dropped. More stop the run."""
     history: NonNegativeInt | Literal["all"] = 0
-    """How many past turns the prompt shows."""
+    """How many past turns the prompt shows, or `all`."""
     overlap: bool = False
     """Play the next step's episodes while this step trains, so with an adapter that is one version behind."""
     routing_replay: bool = False

@@ -108,7 +108,7 @@ def test_with_a_real_tokenizer_the_trainer_sees_the_engines_ids_and_mask(tmp_pat
     )
     end = tokenizer.eos_token_id
     stock = make_stock("llama", vocab_size=len(tokenizer), eos_token_id=end)
-    stock.lm_head.weight.data[end] *= 16  # So that some replies end by themselves.
+    stock.lm_head.weight.data[end] *= 10  # So that some replies end by themselves.
     stock.save_pretrained(base := tmp_path / "base")
     tokenizer.save_pretrained(base)
 

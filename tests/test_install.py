@@ -2,6 +2,7 @@
 
 import ast
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.commands import Command, read_metrics
+from tests.test_docs import DOCS, blocks
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -71,9 +73,8 @@ def environment_with_dependencies(folder):
     return folder / "bin"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_trains_from_an_empty_folder(repository, tmp_path, source):
+def install(repository, tmp_path, source):
+    """Gives the options with which a `Command` runs it in an empty folder."""
     programs = environment_with_dependencies(tmp_path / "venv")
     if source == "wheel":
         # By way of the source distribution. With no interpreter named, uv may download one.
@@ -91,8 +92,29 @@ def test_an_install_trains_from_an_empty_folder(repository, tmp_path, source):
     script += "assert not find_spec('tests') and not find_spec('pytest')"
     origins = run(programs / "python", "-c", script, cwd=empty, env=plain).splitlines()
     assert all(Path(origin).resolve().is_relative_to(programs.parent.resolve()) for origin in origins)
-    Command("train", "mario-tiny", *BRIEF, program=[programs / "nibble"], cwd=empty, env=plain).finish()
-    assert [row["stage"] for row in read_metrics(empty / "runs/mario-tiny")] == ["sft", "sft", "dapo"]
+    return {"program": [programs / "nibble"], "cwd": empty, "env": plain}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_trains_from_an_empty_folder(repository, tmp_path, source):
+    options = install(repository, tmp_path, source)
+    Command("train", "mario-tiny", *BRIEF, **options).finish()
+    assert [row["stage"] for row in read_metrics(options["cwd"] / "runs/mario-tiny")] == ["sft", "sft", "dapo"]
+
+
+@pytest.mark.slow
+def test_the_docs_environment_learns_from_an_installed_wheel(repository, tmp_path):
+    options = install(repository, tmp_path, "wheel")
+    (code,), (recipe,), (commands,) = (blocks(DOCS / "your-environment.md", kind) for kind in ("python", "yaml", "sh"))
+    assert len(code.splitlines()) < 40
+    (options["cwd"] / "corridor.py").write_text(code)
+    (options["cwd"] / "corridor.yaml").write_text(recipe)
+    for line in commands.splitlines():
+        Command(*shlex.split(line)[1:], **options).finish()
+    cloned, *_, last = (row for row in read_metrics(options["cwd"] / "runs/corridor") if "eval/reward" in row)
+    assert cloned["eval/reward"] < 1 and last["eval/reward"] > 2 and last["eval/is_success"] > 0.8  # The most is 3.
+    assert "<svg" in (options["cwd"] / "report.html").read_text()
 
 
 def test_the_dependencies_bring_all_that_nibble_imports():

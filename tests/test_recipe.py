@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -8,7 +7,6 @@ from typer.testing import CliRunner
 import nibble
 from rl.cli import app
 from rl.recipe import load_recipe, shipped_recipes
-from trainer.settings import StageSettings
 
 ON_SGLANG = ["mario-tiny", "rollout.engine=sglang"]
 
@@ -106,17 +104,3 @@ def test_help_and_recipe_errors_load_neither_torch_nor_ray(arguments, status):
     found, modules = modules_loaded_by("-m", "nibble", *arguments)
     assert found == status and "typer" in modules
     assert not modules & {"torch", "ray"}
-
-
-def test_the_docs_name_every_key():
-    docs = (Path(__file__).parents[1] / "docs" / "usage.md").read_text()
-    recipe = load_recipe("mario-tiny").model_dump()
-    recipe["env"]["args"] = None
-
-    def keys(section, prefix=""):
-        for name, value in section.items():
-            yield from keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [prefix + name]
-
-    shared = StageSettings.model_fields
-    assert [key for key in keys(recipe) if f"`{key}`" not in docs and key.partition(".")[2] not in shared] == []
-    assert [key for key in shared if f"`{key}`" not in docs] == []
