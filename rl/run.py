@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from policy.errors import CheckFailed, Collapsed, InputError
+from policy.seeds import derive_seed
 from rl import guard
 from rl.actors import RemoteTrainer, TrainerDown
 from rl.checkpoints import Checkpoint
@@ -15,7 +16,7 @@ from rl.guard import Row, Sign
 from rl.interruption import Interruption
 from rl.run_folder import RunFolder
 from rl.schema import Recipe, Stage
-from rl.steps import has_ended_early, steps_left
+from rl.steps import CONFIRMATION, has_ended_early, needs_confirmation, steps_left
 from rl.tracking import Tracker
 from rollout.episodes import Episode
 from rollout.rollouts import Rollouts
@@ -162,7 +163,22 @@ class Run:
             log.info(f"step {step}: every episode succeeded, so the task looks solved")
         if patience and row[guard.UNHEALTHY_STEPS] >= patience:
             raise Collapsed(guard.diagnosis(signs, row[guard.UNHEALTHY_STEPS]))
+        if needs_confirmation(self._recipe, [*before, row]):
+            row |= self._confirmation(step)
         self._is_stage_over |= has_ended_early(self._recipe, [*before, row]) is not None
+
+    def _confirmation(self, step: int) -> dict[str, float]:
+        """The target's metric for the newest adapter. Stopping by the evaluation's episodes would flatter them."""
+        dapo = self._recipe.dapo
+        assert dapo and dapo.target and self._rollouts
+        one_round, metric = dapo.model_copy(update={"dynamic_sampling": False}), dapo.target.metric
+        metrics = self._rollouts.collect(one_round, derive_seed(self._recipe.seed, "target"), step).metrics()
+        if metric not in metrics:
+            return {}
+        log.info(
+            f"step {step}: older adapters have reached dapo.target, and the newest has {metric} {metrics[metric]:.3g}"
+        )
+        return {CONFIRMATION: metrics[metric]}
 
     def _warn(self, step: int, signs: list[Sign]) -> None:
         """Of each sign, when it appears."""

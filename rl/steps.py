@@ -1,10 +1,14 @@
 """Which steps a run still has to take."""
 
+import math
+
 from policy.errors import InputError
 from rl.guard import SOLVED_STEPS, Row
 from rl.run_folder import RunFolder
-from rl.schema import Recipe, Stage
+from rl.schema import Recipe, Stage, TargetSettings
 from rollout.episodes import mean
+
+CONFIRMATION = "target/confirmation"
 
 
 def steps_left(recipe: Recipe, folder: RunFolder, stage: Stage) -> range:
@@ -31,8 +35,19 @@ def has_ended_early(recipe: Recipe, rows: list[Row]) -> str | None:
     return None
 
 
-def _has_reached_target(recipe: Recipe, rows: list[Row]) -> bool:
-    if not (recipe.dapo and (target := recipe.dapo.target)):
+def needs_confirmation(recipe: Recipe, rows: list[Row]) -> bool:
+    """With overlap, two updates follow the adapter that played the last step's episodes, and may undo what it did."""
+    if not (recipe.dapo and (target := recipe.dapo.target) and _mean_reaches(target, rows)):
         return False
+    return bool(rows[-1].get("rollout/version_lag")) and target.metric.startswith(("env/", "rollout/raw_reward"))
+
+
+def _has_reached_target(recipe: Recipe, rows: list[Row]) -> bool:
+    if not (recipe.dapo and (target := recipe.dapo.target) and _mean_reaches(target, rows)):
+        return False
+    return not needs_confirmation(recipe, rows) or rows[-1].get(CONFIRMATION, -math.inf) >= target.value
+
+
+def _mean_reaches(target: TargetSettings, rows: list[Row]) -> bool:
     values = [row[target.metric] for row in rows[-target.steps :] if row["stage"] == "dapo" and target.metric in row]
     return len(values) == target.steps and mean(values) >= target.value

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -61,3 +62,19 @@ def test_an_environment_that_breaks_loses_no_step(tmp_path, monkeypatch, overlap
         with pytest.raises(EnvironmentFailed, match="ZeroDivisionError"):
             train()
         assert folder.checkpoint.step == len(folder.rows) == 2
+
+
+def test_with_overlap_the_newest_adapter_must_reach_the_target_too(tmp_path, monkeypatch):
+    """Adapter 2 earns nothing. The episodes of steps 1 and 2, which reach the target, come from the first adapter."""
+
+    def play(worker, seeds, adapter):
+        episodes = original(worker, seeds, adapter)
+        unpaid = [replace(one, turns=tuple(replace(turn, reward=0) for turn in one.turns)) for one in episodes]
+        return unpaid if adapter == "dapo-2" else episodes
+
+    original = RolloutWorker.play
+    monkeypatch.setattr(RolloutWorker, "play", play)
+    with run_on(tmp_path, "rollout.overlap=true", "dapo.target={value: 0.01, steps: 2}") as (_, folder, train):
+        train()
+    first, second, third = (row.get("target/confirmation") for row in folder.rows)
+    assert first is None and second == 0 and third > 0.01
