@@ -44,19 +44,21 @@ def draw_curves(axes: Axes, curves: Sequence[Curve]) -> None:
     """Nothing is smoothed. A value that is not finite leaves a gap, and a cross on the top edge."""
     has_several_looks = len({curve.look for curve in curves}) > 1
     for curve in (curve for curve in curves if curve.points):
-        points = thinned(curve.points)
+        points, is_dense = thinned(curve.points), len(curve.points) > 100
         steps, values = [step for step, _ in points], [value if is_drawable(value) else math.nan for _, value in points]
+        is_faint = curve.is_dashed or (is_dense and has_several_looks)  # Or the last would hide the others.
         axes.plot(
             steps,
             values,
             label=curve.label,
-            color=curve.look.colour,
-            linewidth=1.1 if curve.is_dashed or len(points) > 100 else 1.6,
+            color=(curve.look.colour, 0.6) if is_faint else curve.look.colour,
+            linewidth=1.1 if curve.is_dashed or is_dense else 1.6,
             linestyle="--" if curve.is_dashed else "-",
             marker=curve.look.marker,
             markersize=5.5 if curve.is_dashed else 3.5,
+            markeredgecolor=curve.look.colour,
             markerfacecolor="white" if curve.is_dashed else curve.look.colour,
-            markevery=_marked(values, is_wanted=curve.is_dashed or has_several_looks),
+            markevery=_marked(steps, values, is_wanted=curve.is_dashed or has_several_looks),
             zorder=3 if curve.is_dashed else 2,
         )
         if lost := [step for step, value in points if not is_drawable(value)]:
@@ -91,8 +93,10 @@ def thinned(points: Sequence[tuple[int, float]]) -> list[tuple[int, float]]:
     return [points[i] for i in sorted(kept)]
 
 
-def _marked(values: Sequence[float], is_wanted: bool) -> list[int]:
-    """A point with no neighbour has no line, so only a marker shows it."""
+def _marked(steps: Sequence[int], values: Sequence[float], is_wanted: bool) -> list[int]:
+    """Each of a few points far apart, and a handful of others. One with no neighbour has no line, and needs one."""
     is_drawn = [False, *(not math.isnan(value) for value in values), False]
-    stride = 1 if len(values) <= _MAX_MARKERS else len(values) // 6
-    return [i for i in range(len(values)) if (is_wanted and i % stride == 0) or not (is_drawn[i] or is_drawn[i + 2])]
+    is_sparse = len(steps) <= min(_MAX_MARKERS, steps[-1] - steps[0])
+    stride = 1 if is_sparse else math.ceil(len(steps) / 5)
+    drawn = [i for i in range(len(values)) if is_drawn[i + 1]]
+    return [i for i in drawn if (is_wanted and i % stride == 0) or not (is_drawn[i] or is_drawn[i + 2])]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from rl.report.charts import Chart, inline_svg, new_figure
 from rl.report.curves import is_drawable, look, tidy
@@ -78,8 +78,9 @@ def draw_endings(endings: Sequence[Endings]) -> Figure:
         tidy(axes)
     tallest = max((bar.get_y() + bar.get_height() for axes in column for bar in axes.patches), default=1)
     column[-1].set(xlim=(0, furthest + width), ylim=(0, 1.3 * tallest), xlabel="furthest x, in pixels")
-    column[-1].yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
-    column[-1].yaxis.set_major_formatter(PercentFormatter(1))
+    column[-1].xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
+    column[-1].yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    column[-1].yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     return figure
 
 
@@ -101,10 +102,10 @@ def _draw_bars(axes: Axes, endings: Endings, width: float, place: int, places: i
 
 def _add(episode: StoredEpisode, endings: Endings) -> None:
     ending = episode.labels.get("ending", "dead" if episode.stop_reason == "terminated" else "stuck")
-    has_won = ending == "flag" or episode.info.get("is_success") == 1
-    (endings.flags if has_won else endings.dead if ending == "dead" else endings.stopped).append(
-        episode.info["distance"]
-    )
+    if episode.info.get("is_success") == 1:
+        endings.flags.append(episode.info["distance"])
+    else:
+        (endings.dead if ending == "dead" else endings.stopped).append(episode.info["distance"])
 
 
 def _periods(run: StoredRun) -> dict[str, list[EpisodeFile]]:
@@ -119,7 +120,7 @@ def _periods(run: StoredRun) -> dict[str, list[EpisodeFile]]:
 
 
 def _spans(periods: dict[str, list[EpisodeFile]]) -> str:
-    return ", and ".join(
-        f"{period} is {' to '.join(dict.fromkeys([files[0].moment, files[-1].moment]))}"
+    return " ".join(
+        f"{period.title()} is {' to '.join(dict.fromkeys([files[0].moment, files[-1].moment]))}."
         for period, files in periods.items()
     )

@@ -65,8 +65,8 @@ def metric_sections(runs: Sequence[StoredRun]) -> dict[str, list[Chart]]:
 def draw_plot(plot: Plot, runs: Sequence[StoredRun]) -> Figure | None:
     """A panel for each stage that has data, as SFT's hundreds of steps would crowd out DAPO's tens."""
     panels = {stage: curves for stage in plot.stages if (curves := _curves(plot, runs, stage))}
-    if "dapo" in panels and all(curve.is_dashed and len(curve.points) == 1 for curve in panels.get("sft", [])):
-        panels.pop("sft", None)  # SFT's one evaluation is also DAPO's step 0.
+    if "dapo" in panels and not any(_needs_sft_panel(plot, run) for run in runs):
+        panels.pop("sft", None)
     if not panels:
         return None
     figure = new_figure()
@@ -77,6 +77,12 @@ def draw_plot(plot: Plot, runs: Sequence[StoredRun]) -> Figure | None:
     values = [value for curves in panels.values() for curve in curves for _, value in curve.points]
     _set_scale(row[0], plot, [value for value in values if is_drawable(value)])
     return figure
+
+
+def _needs_sft_panel(plot: Plot, run: StoredRun) -> bool:
+    """Not for just the evaluation that ends SFT, which is also DAPO's step 0."""
+    repeated = sum(step == 0 for step, _ in _points(run, "dapo", plot.dashed))
+    return len(_points(run, "sft", plot.metric) + _points(run, "sft", plot.dashed)) > repeated
 
 
 def _points(run: StoredRun, stage: Stage, metric: str | None) -> Points:
@@ -95,9 +101,9 @@ def _curves(plot: Plot, runs: Sequence[StoredRun], stage: Stage) -> list[Curve]:
 
 
 def _caption(plot: Plot, runs: Sequence[StoredRun]) -> str:
-    return " ".join(
-        f"{line}: {metric}."
-        for line, metric in (("Solid", plot.metric), ("Dashed", plot.dashed))
+    return "\n".join(
+        f"{line}: {metric}"
+        for line, metric in (("solid", plot.metric), ("dashed", plot.dashed))
         if any(_points(run, stage, metric) for run in runs for stage in plot.stages)
     )
 
@@ -113,7 +119,7 @@ def _set_scale(axes: Axes, plot: Plot, values: Sequence[float]) -> None:
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,), numticks=8))
         axes.yaxis.set_minor_locator(NullLocator())
     else:
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
         if plot.scale == "log" and low >= 0:
-            axes.set_ylim(bottom=0)  # Or rounding noise would fill the chart, and look like a jump.
+            axes.set_ylim(0, 1.1 * high or 1)  # Or rounding noise would fill the chart, and look like a jump.
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))

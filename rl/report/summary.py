@@ -68,7 +68,8 @@ def _facts(run: StoredRun) -> dict[str, str]:
     facts = {"Base": str(run.setting("model.base") or ""), "Environment": str(run.setting("env.id") or "")}
     for stage in STAGES:
         done, planned = max((row["step"] for row in run.rows_of(stage)), default=0), run.setting(f"{stage}.steps")
-        facts[f"{stage.upper()} steps"] = f"{done} of {planned}" if planned else str(done or "")
+        of = "of at most" if run.setting(f"{stage}.target") else "of"
+        facts[f"{stage.upper()} steps"] = f"{done} {of} {planned}" if planned else str(done or "")
     seconds = sum(part.seconds for part in time_parts(run))
     facts["Time in steps and evaluations"] = duration(seconds) if seconds else ""
     for name, points in {

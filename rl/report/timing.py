@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from rl.report.curves import is_drawable, look
+from rl.report.curves import is_drawable
 from rl.report.stored_run import StoredRun
 from rl.schema import STAGES, Stage
+
+# From Paul Tol's muted scheme, which is safe in colour blindness. The runs' own colours would be taken for runs.
+_COLOURS = ("#332288", "#ddcc77", "#882255", "#88ccee", "#117733", "#bbbbbb")
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,8 @@ def time_parts(run: StoredRun) -> list[Part]:
     }
     whole = sum(value for value in seconds.values() if value > 0)
     return [
-        Part(name, look(index).colour, value, value / whole)
-        for index, (name, value) in enumerate(seconds.items())
+        Part(name, colour, value, value / whole)
+        for (name, value), colour in zip(seconds.items(), _COLOURS, strict=True)
         if value > 0
     ]
 
