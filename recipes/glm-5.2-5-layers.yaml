@@ -7,6 +7,7 @@ model:
   lora: {rank: 16, alpha: 32, experts: shared_outer}
 env:
   id: nibble/Mario-v0
+  args: {view: map, teacher: search, level: [1-1, 1-4]}
 sft:
   teacher_episodes: 80
   steps: 100
@@ -22,5 +23,5 @@ dapo:
 trainer:
   token_budget: 8192
 rollout:
-  max_tokens: 8  # One word, and the end of the turn.
+  max_tokens: 32  # Eight presses, and the end of the turn.
   history: all

@@ -5,6 +5,11 @@ model:
   lora: {rank: 16, alpha: 32, experts: shared_outer}
 env:
   id: nibble/Mario-v0
+  args:
+    view: map
+    teacher: search
+    level: [1-1, 1-2, 1-3, 1-4, 2-1, 2-3, 3-1, 3-2, 4-1, 5-1]
+    start_delay: 60
 sft:
   teacher_episodes: 80
   steps: 100
@@ -17,16 +22,20 @@ dapo:
   lr: 1.0e-5
   groups: 4
   group_size: 16
+eval:
+  every: 25
+  args:
+    level: [3-3, 5-2, 6-1, 7-1]  # Never trained on.
 trainer:
   ranks: 8
   tp: 4
   ep: 4
   etp: 2
-  token_budget: 32768  # Mario's 400 turns, at up to 80 tokens each.
+  token_budget: 32768  # Over 200 turns. The teacher needs at most 54 on these levels.
 rollout:
   engine: sglang
   gpus: 8
-  max_tokens: 8  # One word, and the end of the turn.
+  max_tokens: 32  # Eight presses, and the end of the turn.
   history: all
   sglang: {concurrency: 64}  # With more long episodes at once, they would evict each other from the cache.
 plan:

@@ -1,3 +1,5 @@
+import functools
+import hashlib
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +11,7 @@ from gymnasium.utils.env_checker import check_env
 from transformers import AutoTokenizer
 
 import nibble  # noqa: F401
-from envs.mario.env import ACTIONS
+from envs.mario.presses import ACTIONS
 from tests.builders import tiny_glm
 
 WINNING_SEED = 9
@@ -28,10 +30,34 @@ def teacher_episode(env, seed):
     return steps
 
 
+@functools.cache
+def winning_replies(level):
+    """The search teacher's, for the map view."""
+    env, replies, info = make(level=level, view="map", teacher="search"), [], {}
+    env.reset(seed=0)
+    while "ending" not in info:
+        replies.append(env.unwrapped.teacher())
+        info = env.step(replies[-1])[4]
+    return tuple(replies)
+
+
+def play(replies, **args):
+    """The result of each step, with the map view."""
+    env = make(view="map", **args)
+    env.reset(seed=0)
+    return [env.step(reply) for reply in replies]
+
+
+def unmodified_game(level):
+    game = SuperMarioBrosEnv(target=tuple(map(int, level.split("-"))))
+    game.reset()
+    return game
+
+
 def assert_replays_in_the_unmodified_game(infos):
     """Returns the game's last info."""
-    game = SuperMarioBrosEnv(target=(1, 1))
-    game.reset()
+    game = unmodified_game(infos[0]["level"])
+    game._did_step = lambda done: None  # It would cut the passage through a pipe short.
     for info in infos:
         for buttons in info["buttons"]:
             *_, real = game.step(buttons)  # It raises if the game has already ended.
@@ -40,8 +66,26 @@ def assert_replays_in_the_unmodified_game(infos):
     return real
 
 
-def test_passes_gymnasiums_checker():
-    check_env(make().unwrapped)
+@pytest.mark.parametrize("args", [{}, {"view": "map", "level": ["1-1", "1-4"], "start_delay": 3}])
+def test_passes_gymnasiums_checker(args):
+    check_env(make(**args).unwrapped, skip_render_check=bool(args))
+
+
+def test_the_default_game_is_the_one_that_users_adapters_learned():
+    """The digest is that of the environment when it had only this view, this level and this teacher."""
+    env, seen = make(), []
+    for seed in (WINNING_SEED, 6, 1, 100, 101):
+        noise, is_over = random.Random(seed), False
+        env.reset(seed=seed)
+        while not is_over:
+            action = env.unwrapped.teacher()
+            if seed >= 100 and noise.random() < 0.2:
+                action = noise.choice(["walk", "wait", "left", "down", "run jump"])
+            text, *result, info = env.step(action)
+            numbers = [info[name] for name in ("distance", "is_success", "invalid_actions", "position", "buttons")]
+            seen.append((action, text, result, numbers))
+            is_over = result[1] or result[2]
+    assert hashlib.sha256(repr(seen).encode()).hexdigest()[:16] == "9299c6f8c7d636a8"
 
 
 @pytest.mark.parametrize(("seed", "ending"), [(WINNING_SEED, "flag_get"), (6, "death"), (1, "death")])
@@ -49,6 +93,7 @@ def test_an_episodes_buttons_give_the_same_positions_in_the_unmodified_game(seed
     steps = teacher_episode(make(), seed)
     real = assert_replays_in_the_unmodified_game([info for *_, info in steps])
     assert real[ending] and steps[-1][2]
+    assert [step[4].get("ending") for step in steps[-2:]] == [None, {"flag_get": "flag", "death": "dead"}[ending]]
     assert math.fsum(step[1] for step in steps) == pytest.approx(
         real["x_pos_max"] / 3161 + 0.5 * real["flag_get"], abs=1e-3
     )
@@ -73,8 +118,8 @@ def test_the_cache_is_bounded_and_never_changes_an_outcome():
     small = [make(snapshots=6) for _ in seeds]
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(teacher_episode, small, seeds)) == expected
-    level = small[0].unwrapped._level
-    assert len(level.snapshots) == 6 and len(level.outcomes) <= 150
+    game = small[0].unwrapped._game
+    assert len(game.snapshots) == 6 and len(game.outcomes) <= 150
 
 
 def test_a_repeated_episode_runs_no_frames(monkeypatch):
@@ -100,7 +145,14 @@ def test_an_invalid_reply_is_a_counted_no_op():
 def test_an_episode_ends_after_twelve_turns_without_progress():
     env = make()
     env.reset()
-    assert [env.step("wait")[3] for _ in range(12)] == [False] * 11 + [True]
+    steps = [env.step("wait") for _ in range(12)]
+    assert [step[3] for step in steps] == [False] * 11 + [True] and steps[-1][4]["ending"] == "stuck"
+
+
+def test_an_episode_ends_at_the_limit_of_turns(monkeypatch):
+    monkeypatch.setattr("envs.mario.progress.MAX_TURNS", 3)
+    steps = play(["run x2"] * 3)
+    assert [step[3] for step in steps] == [False, False, True] and steps[-1][4]["ending"] == "turns"
 
 
 def test_the_words_describe_world_1_1():
@@ -135,7 +187,17 @@ def test_pictures_are_the_unmodified_games():
     assert (env.render() == screen).all() and screen.std() > 10
 
 
-@pytest.mark.parametrize("args", [{"level": "9-1"}, {"snapshots": 0}])
+@pytest.mark.parametrize(
+    "args",
+    [
+        *({"level": level} for level in ("9-1", [], ["1-1", "1-5"], [["1-1"]], 11, None)),
+        *({"start_delay": frames} for frames in (-1, 121, 1.5, True)),
+        {"snapshots": 0},
+        {"search_tries": 0},
+        {"view": "pixels"},
+        {"teacher": "human"},
+    ],
+)
 def test_a_wrong_argument_is_named(args):
-    with pytest.raises(ValueError, match=next(iter(args))):
+    with pytest.raises(ValueError, match=f"{next(iter(args))} is .*: give"):
         make(**args)

@@ -4,33 +4,55 @@ from typing import Any, Literal
 
 from gym_super_mario_bros import SuperMarioBrosEnv
 
-A, B, LEFT, RIGHT = 0x01, 0x02, 0x40, 0x80
+A, B, DOWN, LEFT, RIGHT = 0x01, 0x02, 0x20, 0x40, 0x80
 FRAMES_PER_PRESS = 8
+WATER = 0  # A kind of area.
 
-Ending = Literal["dead", "flag"]
+Ending = Literal["dead", "flag", "warp"]
+Area = tuple[int, int]
 
-_ENEMY_KINDS = slice(0x16, 0x1B)
-_BOWSER, _FLAGPOLE = 0x2D, 0x31
+_ROUTINE = 0x0E  # Which of the game's routines moves Mario.
+_PIPE_DOWN, _POLE_SLIDE, _WALK_OFF, _IN_CONTROL = 3, 4, 5, 8
+_DYING, _ENTERING_PIPE = (6, 11), (2, _PIPE_DOWN)
+_LONGEST_PIPE = 1000  # Frames.
 
 
 def position(ram: Any) -> tuple[int, int]:
-    """In pixels: x from the level's start, y down from the top of the screen."""
+    """In pixels: x from the area's start, y down from the top of the screen."""
     return ram[0x6D] * 256 + ram[0x86], (ram[0xB5] - 1) * 256 + ram[0xCE]
+
+
+def velocity(ram: Any) -> tuple[int, int]:
+    """Rightwards in sixteenths of a pixel a frame, and downwards in pixels."""
+    return _signed(ram[0x57]), _signed(ram[0x9F])
+
+
+def area(ram: Any) -> Area:
+    """Its kind (water, overground, underground or castle), and its number among those. Pipes lead between areas."""
+    return ram[0x74E], ram[0x74F]
+
+
+def screen_left(ram: Any) -> int:
+    return ram[0x71A] * 256 + ram[0x71C]
 
 
 def is_on_ground(ram: Any) -> bool:
     return ram[0x1D] == 0
 
 
+def is_in_water(ram: Any) -> bool:
+    return area(ram)[0] == WATER
+
+
 def ending(ram: Any) -> Ending | None:
-    """The same conditions that end an episode of gym-super-mario-bros."""
-    is_dying, is_below_screen = ram[0x0E] in (6, 11), ram[0xB5] > 1
-    if is_dying or is_below_screen:
+    is_below_screen = ram[0xB5] > 1
+    if ram[_ROUTINE] in _DYING or is_below_screen:
         return "dead"
-    is_climbing, is_world_over = ram[0x1D] == 3, ram[0x770] == 2
-    if is_world_over or (is_climbing and {_BOWSER, _FLAGPOLE} & set(ram[_ENEMY_KINDS])):
+    has_axe, is_on_pole = ram[0x770] == 2, ram[_ROUTINE] == _POLE_SLIDE and ram[0x1D] == 3
+    if has_axe or is_on_pole or ram[_ROUTINE] == _WALK_OFF:  # Touching the pole's very foot skips the slide.
         return "flag"
-    return None
+    is_in_warp_zone = ram[0x6D6] != 0
+    return "warp" if is_in_warp_zone and ram[_ROUTINE] == _PIPE_DOWN else None
 
 
 class Console:
@@ -41,19 +63,23 @@ class Console:
         self._game.reset()
         self.ram = memoryview(self._game.ram)
         self.screen = self._game.screen
-        if not screen:
-            # The game's own flags for "screen off" and "do not wait for sprite 0". They nearly double the speed.
-            self.ram[0x774], self.ram[0x722] = 1, 0
+        self._shows_screen = screen
+        self._set_screen()
 
     def press(self, buttons: int, held: int) -> bytes:
-        """Hold `buttons` for a turn, after `held`, or until the level ends. Returns each frame's buttons."""
+        """Hold `buttons` for 8 frames, after `held`, or until the level ends. Returns each frame's buttons.
+
+        A pipe takes no input, so the press that enters one lasts until Mario is out of it.
+        """
         frames = [buttons] * FRAMES_PER_PRESS
-        if held & A and is_on_ground(self.ram):
-            frames[0] &= ~A  # The game starts a jump only on a new press.
+        if held & A and (is_on_ground(self.ram) or is_in_water(self.ram)):
+            frames[0] &= ~A  # The game starts a jump or a stroke only on a new press.
         for count, frame in enumerate(frames, start=1):
             self.play(bytes([frame]))
             if ending(self.ram):
                 return bytes(frames[:count])
+            if self.ram[_ROUTINE] in _ENTERING_PIPE:
+                return bytes(frames[:count]) + self._pass_pipe()
         return bytes(frames)
 
     def play(self, frames: bytes) -> None:
@@ -65,3 +91,20 @@ class Console:
 
     def load(self, snapshot: object) -> None:
         self._game.load_state(snapshot)
+
+    def _pass_pipe(self) -> bytes:
+        for count in range(1, _LONGEST_PIPE):
+            self.play(b"\0")
+            if self.ram[_ROUTINE] == _IN_CONTROL:
+                self._set_screen()  # The new area turned it on.
+                return bytes(count)
+        raise RuntimeError(f"Mario entered a pipe, and was not out of it after {_LONGEST_PIPE} frames")
+
+    def _set_screen(self) -> None:
+        if not self._shows_screen:
+            # The game's own flags for "screen off" and "do not wait for sprite 0". They nearly double the speed.
+            self.ram[0x774], self.ram[0x722] = 1, 0
+
+
+def _signed(byte: int) -> int:
+    return byte - 256 if byte > 127 else byte

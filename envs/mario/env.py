@@ -1,88 +1,142 @@
-"""The Gymnasium environment: ten words in, one word out, eight frames a turn."""
+"""The Gymnasium environment."""
 
 import functools
-import re
 import string
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Text
 
-from envs.mario.console import LEFT, RIGHT, A, B, Console
-from envs.mario.snapshots import CachedLevel
+from envs.mario.console import Console
+from envs.mario.levels import parse_levels
+from envs.mario.presses import ACTIONS, PRESSES, read_presses, read_word, write_presses
+from envs.mario.progress import Progress
+from envs.mario.search import search
+from envs.mario.snapshots import CachedGame, start_of
 from envs.mario.teacher import scripted_action
+from envs.mario.text_map import RULES
 
-ACTIONS = {"run": RIGHT | B, "jump": RIGHT | B | A, "walk": RIGHT, "wait": 0, "left": LEFT}
-_FLAG_X = 3161  # Of level 1-1.
-_FLAG_BONUS = 0.5
-_MAX_TURNS, _MAX_IDLE_TURNS = 400, 12
-_REWARD_GRID = 2**20  # Rewards on this grid add up exactly, so episodes that get equally far tie exactly.
+MAX_START_DELAY = 120  # Frames. No level can kill Mario so soon.
+_TEACHER_PRESSES = 4  # Five tiles at a run: a reply stays within the map that prompted it.
 
-_shared_level = functools.lru_cache(maxsize=4)(CachedLevel)
+_shared_game = functools.lru_cache(maxsize=4)(CachedGame)
 
 
 class MarioEnv(gymnasium.Env[str, str]):
-    """An episode's rewards add up to its furthest x / 3161, plus 0.5 for the flag."""
+    """An episode's rewards add up to the share of the level that it covered, plus 0.5 for the flag or the axe."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012  One frame a turn: double speed.
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012  One frame a press: double speed.
 
-    def __init__(self, level: str = "1-1", snapshots: int = 4000, render_mode: str | None = None) -> None:
-        if not (match := re.fullmatch(r"([1-8])-([1-4])", str(level))):
-            raise ValueError(f"level is {level!r}: give a world and a stage, from 1-1 to 8-4")
-        if not isinstance(snapshots, int) or snapshots < 1:
-            raise ValueError(f"snapshots is {snapshots!r}: give a whole number above 0")
-        self.observation_space = Text(128, charset=string.ascii_lowercase + string.digits + " :->")
+    def __init__(
+        self,
+        level: str | Sequence[str] = "1-1",
+        snapshots: int = 4000,
+        render_mode: str | None = None,
+        view: str = "words",
+        teacher: str = "scripted",
+        start_delay: int = 0,
+        search_tries: int = 6000,
+    ) -> None:
+        self._levels = parse_levels(level)
+        _check_choice("view", view, "words", "map")
+        _check_choice("teacher", teacher, "scripted", "search")
+        _check_count("snapshots", snapshots, 1)
+        _check_count("search_tries", search_tries, 1)
+        _check_count("start_delay", start_delay, 0, MAX_START_DELAY)
+        self._shows_map, self._searches = view == "map", teacher == "search"
+        self._start_delay, self._search_tries = start_delay, search_tries
+        if self._shows_map:
+            self.observation_space = Text(256, charset=string.printable)
+            self.metadata = self.metadata | {"render_fps": 4}  # A turn has several presses.
+        else:
+            self.observation_space = Text(128, charset=string.ascii_lowercase + string.digits + " :->")
         self.action_space = Text(256, min_length=0, charset=string.printable)
         self.render_mode = render_mode
-        target = int(match[1]), int(match[2])
-        self._level = _shared_level(target, snapshots)
-        # Play happens with the screen off. For pictures, a second console repeats the same buttons.
-        self._display = Console(target, screen=True) if render_mode else None
-        self._display_start = self._display and self._display.save()
+        self._game = _shared_game(snapshots)
+        self._display: Console | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
-        self._presses = b""
-        self._now = self._level.start
-        self._distance = self._now.position[0]
-        self._score = 0.0
-        self._idle_turns = self._invalid_actions = 0
-        if self._display:
-            self._display.load(self._display_start)
-        return self._now.text, self._info()
+        level = self._levels[self._draw(len(self._levels)) if seed is None else seed % len(self._levels)]
+        self._path = start_of(level, self._draw(self._start_delay + 1))
+        self._now = self._game.after(self._path)
+        self._progress = Progress(level, self._now.area, {self._now.area: self._now.position[0]})
+        self._score, self._invalid_actions = 0.0, 0
+        self._plan: dict[tuple[bytes, int], str] = {}  # The search's reply at each path and turn.
+        if self.render_mode:
+            # Play happens with the screen off. For pictures, a second console repeats the same buttons.
+            self._display = Console((level.world, level.stage), screen=True)
+            self._display.play(self._now.frames)
+        rules = {"system_prompt": RULES} if self._shows_map else {}
+        return self._observation(), self._info(self._now.frames) | rules
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        """Any reply but one of `ACTIONS` is counted, and presses nothing."""
-        word = action.strip().lower() if isinstance(action, str) else None
-        self._invalid_actions += word not in ACTIONS
-        self._presses += bytes([ACTIONS.get(word or "", 0)])
-        self._now = self._level.after(self._presses)
+        """A reply without a press is counted, and waits for one."""
+        presses = read_presses(action) if self._shows_map else read_word(action)
+        self._invalid_actions += not presses
+        frames = b""
+        for buttons in presses or [ACTIONS["wait"]]:
+            self._path += bytes([buttons])
+            self._now = now = self._game.after(self._path)
+            self._progress = self._progress.after_press(now.area, now.position[0], now.ending)
+            frames += now.frames
+            if now.ending:
+                break
+        self._progress = self._progress.after_turn()
         if self._display:
-            self._display.play(self._now.frames)
+            self._display.play(frames)
 
-        x = self._now.position[0]
-        self._idle_turns = 0 if x > self._distance else self._idle_turns + 1
-        self._distance = max(self._distance, x)
-        score = round(self._distance / _FLAG_X * _REWARD_GRID) / _REWARD_GRID
-        score += _FLAG_BONUS * (self._now.ending == "flag")
-        reward, self._score = score - self._score, score
+        reward, self._score = self._progress.score - self._score, self._progress.score
         terminated = self._now.ending is not None
-        truncated = not terminated and (self._idle_turns >= _MAX_IDLE_TURNS or len(self._presses) >= _MAX_TURNS)
-        return self._now.text, reward, terminated, truncated, self._info()
+        truncated = not terminated and self._progress.ending is not None
+        return self._observation(), reward, terminated, truncated, self._info(frames)
 
     def teacher(self) -> str:
-        """What the scripted player would do now."""
-        return scripted_action(self._now.view, self.np_random)
+        """What the teacher would do now. The search raises `SearchFailed` if it finds no way to the flag."""
+        if not self._searches:
+            return scripted_action(self._now.view, self.np_random)
+        if (moment := (self._path, self._progress.turns)) not in self._plan:
+            self._plan = self._find_plan()
+        return self._plan[moment]
 
     def render(self) -> Any:
         return np.array(self._display.screen) if self._display else None
 
-    def _info(self) -> dict[str, Any]:
+    def _find_plan(self) -> dict[tuple[bytes, int], str]:
+        allowed, size = (PRESSES, _TEACHER_PRESSES) if self._shows_map else (ACTIONS, 1)
+        presses = search(self._game, self._path, self._progress, set(allowed.values()), size, self._search_tries)
         return {
-            "distance": self._distance,
-            "is_success": self._now.ending == "flag",
+            (self._path + presses[:done], turn): write_presses(presses[done : done + size])
+            for turn, done in enumerate(range(0, len(presses), size), start=self._progress.turns)
+        }
+
+    def _draw(self, choices: int) -> int:
+        """With nothing to choose, the scripted teacher's random numbers are left as they are."""
+        return int(self.np_random.integers(choices)) if choices > 1 else 0
+
+    def _observation(self) -> str:
+        return self._now.map if self._shows_map else self._now.words
+
+    def _info(self, frames: bytes) -> dict[str, Any]:
+        ending = self._progress.ending
+        return {
+            "distance": self._progress.distance,
+            "is_success": ending == "flag",
             "invalid_actions": self._invalid_actions,
             "position": self._now.position,
-            "buttons": self._now.frames,
-        }
+            "buttons": frames,
+            "level": str(self._progress.level),
+        } | ({"ending": ending} if ending else {})
+
+
+def _check_choice(name: str, value: object, *choices: str) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}: give {' or '.join(choices)}")
+
+
+def _check_count(name: str, value: object, least: int, most: int | None = None) -> None:
+    if type(value) is not int or value < least or (most is not None and value > most):
+        wanted = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} is {value!r}: give a whole number {wanted}")

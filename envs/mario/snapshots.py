@@ -1,34 +1,46 @@
-"""A level as a function from presses to outcomes, with a bounded cache.
+"""The game as a function from presses to outcomes, with one bounded cache for all levels.
 
-The game is deterministic, and a policy's episodes mostly begin alike, so most turns need no emulator.
+The game is deterministic, and a policy's episodes mostly begin alike, so most presses need no emulator.
 """
 
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from envs.mario.console import Console, Ending, ending, position
+from envs.mario.console import Area, Console, Ending, area, ending, position, velocity
+from envs.mario.levels import Level
+from envs.mario.text_map import draw
 from envs.mario.view import View, look
 
-_OUTCOMES_PER_SNAPSHOT = 25  # A snapshot takes 259 KB, and an outcome under 1 KB.
+_OUTCOMES_PER_SNAPSHOT = 25  # A snapshot takes 259 KB, and an outcome about 1 KB.
 _LOCKS = 251
+_START_BYTES = 3
 
 
-@dataclass(frozen=True)
+def start_of(level: Level, delay: int) -> bytes:
+    """The path of an episode that has waited `delay` frames. Each press adds its byte of buttons."""
+    return bytes([level.world, level.stage, delay])
+
+
+@dataclass(frozen=True, slots=True)
 class Outcome:
-    """The game after a turn."""
+    """The game after a press."""
 
     view: View
-    text: str
+    words: str
+    map: str
+    area: Area
     position: tuple[int, int]
+    velocity: tuple[int, int]
     ending: Ending | None
     frames: bytes
-    """The buttons in each frame of the turn."""
+    """The buttons in each frame of the press."""
 
     @staticmethod
     def read(console: Console, frames: bytes) -> "Outcome":
-        view = look(console.ram)
-        return Outcome(view, str(view), position(console.ram), ending(console.ram), frames)
+        ram = console.ram
+        view = look(ram)
+        return Outcome(view, str(view), draw(ram), area(ram), position(ram), velocity(ram), ending(ram), frames)
 
 
 class _Recent[Value]:
@@ -55,43 +67,53 @@ class _Recent[Value]:
                 self._entries.popitem(last=False)
 
 
-class CachedLevel:
-    """Shared by a process's episodes. What the cache holds changes how long a turn takes, never its outcome."""
+class CachedGame:
+    """Shared by a process's episodes. What the cache holds changes how long a press takes, never its outcome."""
 
-    def __init__(self, level: tuple[int, int], snapshots: int) -> None:
-        self._level = level
-        console = Console(level, screen=False)
-        self.start = Outcome.read(console, b"")
-        self._start_state = console.save(), 0
-        self._idle_consoles = [console]
+    def __init__(self, snapshots: int) -> None:
+        self._level_starts: dict[tuple[int, int], object] = {}
+        self._idle_consoles: list[Console] = []
         self.snapshots: _Recent[tuple[object, int]] = _Recent(snapshots)  # With the buttons held at that moment.
         self.outcomes: _Recent[Outcome] = _Recent(snapshots * _OUTCOMES_PER_SNAPSHOT)
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
-    def after(self, presses: bytes) -> Outcome:
-        """The outcome of the last of `presses`, which has one byte of buttons for each turn."""
-        with self._locks[hash(presses) % _LOCKS]:  # Threads that want the same turn emulate it once.
-            self.snapshots.get(presses)  # A turn that is still visited is where the next new one will branch.
-            outcome = self.outcomes.get(presses)
+    def after(self, path: bytes) -> Outcome:
+        """The outcome of the last press of `path`, or of its start if it has none."""
+        with self._locks[hash(path) % _LOCKS]:  # Threads that want the same press emulate it once.
+            self.snapshots.get(path)  # A press that is still visited is where the next new one will branch.
+            outcome = self.outcomes.get(path)
             if outcome is None:
-                outcome = self._emulate(presses)
-                self.outcomes.put(presses, outcome)
+                outcome = self._emulate(path)
+                self.outcomes.put(path, outcome)
             return outcome
 
-    def _emulate(self, presses: bytes) -> Outcome:
-        known = len(presses) - 1
-        while (state := self.snapshots.get(presses[:known]) if known else self._start_state) is None:
-            known -= 1
+    def _emulate(self, path: bytes) -> Outcome:
         try:
             console = self._idle_consoles.pop()
         except IndexError:
-            console = Console(self._level, screen=False)
-        snapshot, held = state
-        console.load(snapshot)
-        for turn in range(known, len(presses)):
-            frames = console.press(presses[turn], held)
+            console = Console((1, 1), screen=False)  # Any console can load any level's snapshot.
+        known, held = self._restore(console, path)
+        frames = bytes(path[_START_BYTES - 1])  # The delay's, if no press follows.
+        for index in range(known, len(path)):
+            frames = console.press(path[index], held)
             held = frames[-1]
-            self.snapshots.put(presses[: turn + 1], (console.save(), held))
+            self.snapshots.put(path[: index + 1], (console.save(), held))
         outcome = Outcome.read(console, frames)
         self._idle_consoles.append(console)
         return outcome
+
+    def _restore(self, console: Console, path: bytes) -> tuple[int, int]:
+        """Load the last known state before the end of `path`. Returns its path's length, and the buttons held."""
+        for known in reversed(range(_START_BYTES, len(path))):
+            if state := self.snapshots.get(path[:known]):
+                console.load(state[0])
+                return known, state[1]
+        world, stage, delay = start = path[:_START_BYTES]
+        if (world, stage) not in self._level_starts:
+            maker = Console((world, stage), screen=False)
+            self._level_starts[world, stage] = maker.save()
+            self._idle_consoles.append(maker)  # It must stay alive: without it, loading its snapshot crashes nes-py.
+        console.load(self._level_starts[world, stage])
+        console.play(bytes(delay))
+        self.snapshots.put(start, (console.save(), 0))
+        return _START_BYTES, 0

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from envs.mario.console import is_on_ground, position
+from envs.mario.console import is_on_ground, position, screen_left, velocity
+from envs.mario.scene import PASSABLE, ROWS, STATUS_BAR, TILE, is_beaten, tile
 
-_TILE = 16
 _SIGHT = 7  # Tiles.
-_ROWS, _GROUND_ROW, _STATUS_BAR = 13, 10, 32
-_PASSABLE = {0x00, 0x24, 0x25, 0x26, 0x5F, 0x60, 0xC2, 0xC3}  # Air, the flagpole, vines, hidden blocks and coins.
+_GROUND_ROW = 10
 
 
 @dataclass(frozen=True)
@@ -41,15 +40,15 @@ class View:
 
 def look(ram: Any) -> View:
     x, y = position(ram)
-    column = (x + _TILE // 2) // _TILE
-    row = min((y + 24 - _STATUS_BAR) // _TILE, _GROUND_ROW)  # y is the top of tall Mario; small Mario is 24 lower.
-    screen_left = (ram[0x71A] * 256 + ram[0x71C]) // _TILE
-    columns = range(column, min(column + _SIGHT, screen_left + 16) + 1)  # Tiles past the screen are not loaded.
+    column = (x + TILE // 2) // TILE
+    row = min((y + 24 - STATUS_BAR) // TILE, _GROUND_ROW)  # y is the top of tall Mario; small Mario is 24 lower.
+    edge = screen_left(ram) // TILE
+    columns = range(column, min(column + _SIGHT, edge + 16) + 1)  # Tiles past the screen are not loaded.
 
     wall = next((c for c in columns[1:] if _is_solid(ram, c, row)), None)
-    gap = next((c for c in columns if not any(_is_solid(ram, c, r) for r in range(row, _ROWS))), None)
+    gap = next((c for c in columns if not any(_is_solid(ram, c, r) for r in range(row, ROWS))), None)
     foes = _foes_ahead(ram, x, y)
-    speed, fall = _signed(ram[0x57]), _signed(ram[0x9F])
+    speed, fall = velocity(ram)
     return View(
         speed=-1 if speed < 0 else min(speed // 10, 4),
         motion="ground" if is_on_ground(ram) else "rising" if fall < 0 else "falling",
@@ -64,25 +63,18 @@ def look(ram: Any) -> View:
 
 
 def _is_solid(ram: Any, column: int, row: int) -> bool:
-    page, offset = divmod(column, 16)  # Memory holds two pages of 13 x 16 tiles, used in turn.
-    return 0 <= row < _ROWS and ram[0x500 + (page % 2 * _ROWS + row) * 16 + offset] not in _PASSABLE
+    return tile(ram, column, row) not in PASSABLE
 
 
 def _foes_ahead(ram: Any, x: int, y: int) -> list[tuple[int, str]]:
     """The distance and the place of each live enemy, nearest first."""
     offsets = []
     for slot in range(5):
-        kind, state = ram[0x16 + slot], ram[0x1E + slot]
-        is_enemy = ram[0x0F + slot] and kind < 0x24  # Higher kinds are lifts, flags and the like.
-        is_beaten = state & 0x20 or (kind, state) == (6, 4)  # Knocked out, or a flattened Goomba.
+        is_enemy = ram[0x0F + slot] and ram[0x16 + slot] < 0x24  # Higher kinds are lifts, flags and the like.
         ahead = ram[0x6E + slot] * 256 + ram[0x87 + slot] - x
-        if is_enemy and not is_beaten and -_TILE // 2 <= ahead < (_SIGHT + 1) * _TILE:
+        if is_enemy and not is_beaten(ram, slot) and -TILE // 2 <= ahead < (_SIGHT + 1) * TILE:
             offsets.append((ahead, ram[0xCF + slot] - 8 - y))
     return [
-        (max(ahead, 0) // _TILE, "above" if below < -20 else "below" if below > 20 else "level")
+        (max(ahead, 0) // TILE, "above" if below < -20 else "below" if below > 20 else "level")
         for ahead, below in sorted(offsets)
     ]
-
-
-def _signed(byte: int) -> int:
-    return byte - 256 if byte > 127 else byte

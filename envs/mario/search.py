@@ -1,0 +1,103 @@
+"""A player that looks ahead: best-first search over the emulator's snapshots."""
+
+import heapq
+import itertools
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+
+from envs.mario.console import WATER
+from envs.mario.presses import PRESSES
+from envs.mario.progress import Progress
+from envs.mario.snapshots import CachedGame, Outcome
+
+_REGION = 32  # Pixels, both ways.
+_PIXELS_PER_TRY = 6
+_LOST_BELOW = 200  # Mario stands at y = 176 on the lowest floor.
+
+
+class SearchFailed(RuntimeError):
+    """The search found no way to the flag."""
+
+
+@dataclass(frozen=True)
+class _Node:
+    path: bytes
+    now: Outcome
+    progress: Progress
+
+
+@dataclass
+class _Region:
+    """A square of the level, with the presses that are still to be tried from it."""
+
+    worth: float = 0
+    untried: list[tuple[tuple[int, ...], int, _Node]] = field(default_factory=list)
+
+
+class _Frontier:
+    """Offers a press from the furthest region. Each try costs a region some of its lead, so dead ends are left."""
+
+    def __init__(self, buttons: Collection[int]) -> None:
+        self._buttons = buttons
+        self._regions: dict[Hashable, _Region] = {}
+        self._seen: set[Hashable] = set()
+        self._numbers = itertools.count()
+
+    def add(self, node: _Node) -> None:
+        now, progress = node.now, node.progress
+        (x, y), (speed, fall) = now.position, now.velocity
+        is_waiting = (speed, now.view.motion) == (0, "ground")  # Perhaps for a lift, which takes long to show.
+        state = now.area, x // 4, y // 4, speed // 8, fall, now.map.partition("\n")[2], is_waiting and len(node.path)
+        if state in self._seen:
+            return
+        self._seen.add(state)
+        distance = progress.level.distance(progress.first_area, now.area, x) or progress.distance + x
+        region = self._regions.setdefault((now.area, x // _REGION, y // _REGION), _Region(distance))
+        for rank, name in enumerate(_useful_presses(now)):
+            if PRESSES[name] in self._buttons:
+                # Running and jumping come first, then a start from the ground, then a fast one, then the newest.
+                order = rank // 2, now.view.motion != "ground", -speed // 8, rank, -next(self._numbers)
+                heapq.heappush(region.untried, (order, PRESSES[name], node))
+
+    def pop(self) -> tuple[_Node, int] | None:
+        open_regions = (region for region in self._regions.values() if region.untried)
+        if (region := max(open_regions, key=lambda region: region.worth, default=None)) is None:
+            return None
+        region.worth -= _PIXELS_PER_TRY
+        _, buttons, node = heapq.heappop(region.untried)
+        return node, buttons
+
+
+def _useful_presses(now: Outcome) -> list[str]:
+    """The likeliest first. Without `down`, it takes no short cut that a learner could not see the end of."""
+    can_jump = now.view.motion != "falling" or now.area[0] == WATER or "S" in now.map  # S is a spring.
+    names = ["run", "jump", "left", "wait", "hop", "back"] if can_jump else ["run", "left", "wait"]
+    if now.view.motion == "rising":
+        names[:2] = "jump", "run"
+    return names
+
+
+def search(
+    game: CachedGame, path: bytes, progress: Progress, buttons: Collection[int], per_turn: int, tries: int
+) -> bytes:
+    """Presses from `path` to the flag, which keep within an episode's limits when played `per_turn` to a turn."""
+    frontier = _Frontier(buttons)
+    frontier.add(_Node(path, game.after(path), progress))
+    furthest, tried = progress.distance, 0
+    while tried < tries and (choice := frontier.pop()):
+        tried += 1
+        parent, press = choice
+        now = game.after(longer := parent.path + bytes([press]))
+        if now.ending == "flag":
+            return longer[len(path) :]
+        after = parent.progress.after_press(now.area, now.position[0], now.ending)
+        if (len(longer) - len(path)) % per_turn == 0:
+            after = after.after_turn()
+        furthest = max(furthest, after.distance)
+        if not after.ending and now.position[1] < _LOST_BELOW:
+            frontier.add(_Node(longer, now, after))
+    mend = "raise search_tries, or leave the level out" if tried == tries else "every way from here dies or is stuck"
+    raise SearchFailed(
+        f"the search did not clear {progress.level} in {tried} tries, and got to {furthest} of "
+        f"{progress.level.goal}: {mend}"
+    )
