@@ -1,0 +1,85 @@
+"""`granite-moe-arithmetic`, on the real model. It downloads 2.7 GB."""
+
+import json
+import os
+import time
+from importlib import resources
+from itertools import batched
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from recipes.arithmetic import reward
+from rl.recipe import load_recipe
+from tests.commands import Command, read_metrics
+from tests.test_export import in_stock_peft
+
+RECIPE = "granite-moe-arithmetic"
+
+
+def rows(name):
+    return [json.loads(line) for line in (resources.files("recipes.arithmetic") / name).read_text().splitlines()]
+
+
+def train(folder, *overrides):
+    variables = os.environ | {"HF_HUB_OFFLINE": "0", "HF_HOME": str(folder / "hub")}
+    del variables["OMP_NUM_THREADS"]
+    Command("train", RECIPE, f"run_dir={folder / 'run'}", *overrides, env=variables).finish(timeout=3000)
+    return read_metrics(folder / "run")
+
+
+@torch.inference_mode()
+def stock_success_rate(model, tokenizer):
+    recipe, right = load_recipe(RECIPE), []
+    torch.manual_seed(0)
+    for batch in batched(rows("test.jsonl"), 50, strict=True):
+        system = {"role": "system", "content": recipe.chat.system}
+        chats = [[system, {"role": "user", "content": row["prompt"]}] for row in batch]
+        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=recipe.rollout.max_tokens, do_sample=True, top_k=0)
+        replies = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        right += [reward(reply, row["answer"])["reward"] for reply, row in zip(replies, batch, strict=True)]
+    return sum(right) / len(right)
+
+
+def test_the_sums_are_right_and_none_is_in_both_files():
+    seen = set()
+    for row in (both := rows("train.jsonl") + rows("test.jsonl")):
+        terms = sorted(map(int, row["prompt"].split("+")))
+        assert row["answer"] == str(sum(terms))
+        seen.add(tuple(terms))
+    assert len(seen) == len(both) and len(rows("test.jsonl")) == load_recipe(RECIPE).eval.episodes
+
+
+def test_only_the_sum_alone_is_rewarded():
+    replies = ["85", " 85.\n", "850", "8", "84 85", "47 + 38", ""]
+    assert [reward(reply, "85")["reward"] for reply in replies] == [True, True] + [False] * 5
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_two_steps_on_the_real_model(tmp_path):
+    first, second = train(tmp_path, "dapo.steps=2", "dapo.groups=1", "dapo.minibatches=1", "eval.episodes=4")
+    assert first["rollout/kept_groups"] == 1 and first["train/train_rollout_logprob_abs_diff"] < 1e-4
+    assert first["adapter/experts/b_norm"] > 0 and first["adapter/attention/b_norm"] > 0
+    assert "start_eval/reward" in first and second["eval/dropped_ratio"] == 0
+
+
+@pytest.mark.accept
+@pytest.mark.timeout(3600)
+def test_dapo_raises_the_held_out_reward_and_stock_peft_shows_it(tmp_path):
+    start = time.perf_counter()
+    first, *_, last = train(tmp_path)
+    seconds, before, after = time.perf_counter() - start, first["start_eval/reward"], last["eval/reward"]
+    print(f"\nNVFP4: {before:.1%} before, {after:.1%} after {last['step']} steps, in {seconds:.0f} s")
+    assert after - before >= 0.2 and seconds <= 30 * 60
+
+    Command("export", tmp_path / "run", tmp_path / "peft", "--as", "peft").finish()
+    (base,) = (tmp_path / "hub").glob("hub/models--*/snapshots/*")
+    tokenizer = AutoTokenizer.from_pretrained(base, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    before = stock_success_rate(model, tokenizer)
+    after = stock_success_rate(in_stock_peft(model, tmp_path / "peft"), tokenizer)
+    print(f"stock transformers and PEFT, unquantized: {before:.1%} before, {after:.1%} after")
+    assert after - before >= 0.2
