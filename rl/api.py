@@ -23,8 +23,9 @@ from rl.job_paths import check_lasting
 from rl.memory.report import Plan
 from rl.plan import check_fits, make_plan
 from rl.process import prepare_model_process
+from rl.prompt_check import check_prompt_lengths
 from rl.recipe import load_recipe, with_absolute_paths
-from rl.run_folder import RunFolder, nearest_folder, newest_adapter
+from rl.run_folder import RunFolder, has_trained_on_every_row, nearest_folder, newest_adapter
 from rl.schema import STAGES, Recipe
 from rl.sft_data import SftData, read_sft_data
 from rl.steps import has_ended_early, steps_left
@@ -48,7 +49,8 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
     check_fits(_with_first_adapter(typed))
     if typed.plays:
         check_engine(_with_first_adapter(typed))
-    settings = _resolve_for_training(typed)
+    settings = _with_stored_split(_resolve_for_training(typed))
+    check_prompt_lengths(settings)
     sft_data = SftData()
     if (sft := settings.sft) and sft.steps and sft.data:
         base, budget = find_source(settings.model.base, settings.model.layers), settings.trainer.token_budget
@@ -202,6 +204,13 @@ def _with_first_adapter(recipe: Recipe) -> Recipe:
         # It stands in for the warm start, which may be gone by now.
         model = model.model_copy(update={"warm_start": str(checkpoint.folder / "adapter")})
     return recipe.model_copy(update={"model": model})
+
+
+def _with_stored_split(recipe: Recipe) -> Recipe:
+    """Rows that have been trained on cannot be held out, and leaving them out would change every later batch."""
+    if (sft := recipe.sft) and sft.data and sft.validation is None and has_trained_on_every_row(recipe.run_dir):
+        return recipe.model_copy(update={"sft": sft.model_copy(update={"validation": 0.0})})
+    return recipe
 
 
 def _resolve_for_training(recipe: Recipe) -> Recipe:

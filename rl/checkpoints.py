@@ -94,6 +94,15 @@ class Checkpoint:
                     f"{self.folder} was trained with {key} as {change}: change it back, or choose a new run_dir"
                 )
 
+    def config_changes(self, identity: dict[str, Any]) -> list[str]:
+        """Keys that the base's config has gained or lost. Saving it with another transformers does that too."""
+        stored = read_versioned(self.folder / _STATE, FORMAT_VERSION).get("model", {})
+        return [
+            f"the base's {key} has been {'removed' if key in stored else 'added'}"
+            for key in sorted(stored.keys() ^ identity.keys())
+            if key.startswith(_CONFIG) and any(name.startswith(_CONFIG) for name in stored)
+        ]
+
 
 def list_checkpoints(root: Path) -> list[Checkpoint]:
     """Oldest first."""

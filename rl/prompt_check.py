@@ -7,6 +7,11 @@ from typing import Any
 
 from envs.prompts.task import Task, load_task
 from policy.errors import InputError
+from policy.source import find_tokenizer
+from rl.schema import Recipe
+from rollout.dialogue import Dialogue, system_turn, user
+
+_SLACK = 64  # Tokens, for the frame of a row's own system turn.
 
 log = logging.getLogger("nibble")
 
@@ -26,6 +31,29 @@ def check_prompts(env_args: Mapping[str, Any], eval_args: Mapping[str, Any]) -> 
             f"{len(leaked):,} of the {len(held_out.rows):,} prompts in {eval_args['data']} are also in "
             f"{env_args['data']}, such as {leaked[0]!r:.80}, so they are not held out: remove them from one file"
         )
+
+
+def check_prompt_lengths(recipe: Recipe) -> None:
+    """One that is too long would stop the run at whichever step drew it."""
+    if not (recipe.env and recipe.plays and is_prompts(recipe.env.id)):
+        return
+    dialogue = Dialogue(find_tokenizer(recipe.model.base), recipe.chat)
+    longest = recipe.trainer.token_budget - recipe.rollout.max_tokens
+
+    def length(system: str, prompt: str) -> int:
+        return len(dialogue.opening([*system_turn(system), user(prompt)]))
+
+    frame = max(length("", "."), length(".", ".") if dialogue.system else 0) + _SLACK
+    for args in (recipe.env.args, recipe.env.args | recipe.eval.args):
+        for row in _task_of(args, "env.args").rows:
+            texts = "\n\n".join(filter(None, (dialogue.system, row.get("system")))), row["prompt"]
+            may_be_long = frame + len("".join(texts).encode()) > longest  # A token has at least a byte.
+            if may_be_long and (tokens := length(*texts)) > longest:
+                raise InputError(
+                    f"in {args['data']}, the prompt {row['prompt']!r:.80} has {tokens:,} tokens, and with "
+                    f"rollout.max_tokens it passes trainer.token_budget by {tokens - longest:,}: "
+                    "remove it, or raise the budget"
+                )
 
 
 def _task_of(args: Mapping[str, Any], key: str) -> Task:

@@ -7,7 +7,7 @@ import logging
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,17 @@ def newest_adapter(run_dir: Path) -> Path:
     if not (run_dir / "adapter").exists():
         raise InputError(f"{run_dir} has no adapter yet: run `nibble train` first, or correct run_dir")
     return run_dir / "adapter"
+
+
+def has_trained_on_every_row(run_dir: str) -> bool:
+    """Whether a stored run held out none of its SFT data, as none did that lacks the key."""
+    if not list_checkpoints(Path(run_dir, "checkpoints")):
+        return False
+    try:
+        sft = load_recipe(str(Path(run_dir, "recipe.yaml"))).sft
+    except InputError:  # `recipe_changes` tells of that.
+        return False
+    return sft is not None and ("validation" not in sft.model_fields_set or sft.validation == 0)
 
 
 def nearest_folder(run_dir: str) -> Path:
@@ -95,6 +106,8 @@ class RunFolder:
             (self.path / "episodes").mkdir(exist_ok=True)
             for meeting in self.path.glob(".ranks-*"):  # Left by a kill.
                 shutil.rmtree(meeting, ignore_errors=True)
+            if self.checkpoint is None and self._start.folder.exists():  # This launch may begin elsewhere.
+                self._start.delete()
             self.rewind()
             try:
                 yield
@@ -112,7 +125,10 @@ class RunFolder:
             stored = load_recipe(str(path)).model_dump(mode="json")
         except InputError as error:
             return [f"its recipe.yaml cannot be compared, and is replaced ({error})"]
-        return list(_changes(stored, self._recipe.model_dump(mode="json")))
+        return [
+            *_changes(stored, self._recipe.model_dump(mode="json")),
+            *self.checkpoint.config_changes(self._identity),
+        ]
 
     def write_recipe(self) -> None:
         if self.checkpoint and (changes := self.recipe_changes()):
@@ -144,13 +160,26 @@ class RunFolder:
         checkpoints = list_checkpoints(self._checkpoints)
         if healthy := retention.last_healthy(checkpoints, self.rows, is_final):
             healthy.mark_healthy()
-        for checkpoint in retention.dispensable(checkpoints, self.rows, self._recipe.checkpoint.keep, is_final):
+        for checkpoint in retention.dispensable(checkpoints, self._stretches(), self._recipe.checkpoint.keep, is_final):
             checkpoint.delete()
         if healthy and self._start.folder.exists():
             self._start.delete()
 
     def best_checkpoint(self) -> Checkpoint | None:
-        return retention.best(list_checkpoints(self._checkpoints), self.rows)
+        return retention.best(list_checkpoints(self._checkpoints), self._stretches()[-1])
+
+    def _stretches(self) -> list[list[Row]]:
+        """The metrics, cut wherever a resume changed what an evaluation plays."""
+        cuts, path = [], self.path / "changes.jsonl"
+        for line in path.read_text().splitlines() if path.exists() else []:
+            with suppress(ValueError):  # A kill may have cut it short.
+                entry = json.loads(line)
+                if any(change.startswith(("env.id", "env.args", "eval.args")) for change in entry["changes"]):
+                    cuts.append(progress_key(entry["stage"], entry["step"]))
+        stretches: list[list[Row]] = [[] for _ in range(len(cuts) + 1)]
+        for row in self.rows:
+            stretches[sum(cut < progress_key(row["stage"], row["step"]) for cut in cuts)].append(row)
+        return stretches
 
     def go_back_to_healthy(self) -> Checkpoint | None:
         """Later checkpoints are set aside. Their lines stay, to be looked at, until the next launch."""

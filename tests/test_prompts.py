@@ -211,6 +211,14 @@ def test_in_a_ray_job_an_actor_reads_its_own_nodes_copy(folder, monkeypatch):
     assert play(make(**recipe.env.args), 1, "4")[1] == play(make(**recipe.env.args | recipe.eval.args), 1, "6")[1] == 1
 
 
+@pytest.mark.parametrize("name", ["train.jsonl", "test.jsonl"])
+def test_a_prompt_that_is_too_long_is_named_before_the_run_begins(folder, name):
+    write_rows(folder / name, [{"prompt": "?", "answer": ""}, {"prompt": "Q" * 300, "answer": ""}])
+    with pytest.raises(nibble.InputError, match=f"{name}, the prompt 'QQQ.* has 300 tokens, .* by 101"):
+        nibble.train("mario-tiny", *overrides("trainer.token_budget=200"))
+    assert not (folder / "runs").exists()
+
+
 def test_the_command_ends_with_status_2_before_it_looks_for_the_base(folder):
     write_rows(folder / "test.jsonl", [ROWS[0], {"answer": "6"}])
     stderr = Command("train", "mario-tiny", *overrides("model.base=/no/such/base")).finish(2).stderr

@@ -157,10 +157,47 @@ def test_the_newest_the_best_and_the_last_healthy_are_kept_across_resumes(tmp_pa
     assert "sft-000002" not in checkpoints_of(folder)
 
 
+def test_with_overlap_a_checkpoint_is_judged_two_steps_later(tmp_path):
+    """Step 6 is the first to show a sign, and it played with the adapter of step 4."""
+    with (folder := RunFolder(recipe_for(tmp_path, "checkpoint.keep=1"))).opened():
+        for step in range(1, 9):
+            metrics = {"rollout/version_lag": int(step > 1), "guard/unhealthy_steps": max(step - 5, 0)}
+            take_step(folder, "dapo", step, is_final=False, **metrics)
+        assert folder.go_back_to_healthy().step == 3
+
+
+def test_evaluations_of_other_tasks_are_not_compared(tmp_path):
+    for args, rewards in [("{}", {1: 9, 2: 8}), ("{level: 2-1}", {3: 2, 4: 1, 5: 0})]:
+        with (folder := RunFolder(recipe_for(tmp_path, "checkpoint.keep=1", f"eval.args={args}"))).opened():
+            folder.write_recipe()
+            for step, reward in rewards.items():
+                take_step(folder, "dapo", step, **{"eval/reward": reward})
+    assert checkpoints_of(folder) == ["dapo-000001", "dapo-000003", "dapo-000005"]
+    assert folder.best_checkpoint().step == 3
+
+
+def test_a_start_that_a_killed_launch_left_is_not_gone_back_to(tmp_path):
+    with (folder := RunFolder(recipe_for(tmp_path))).opened():
+        folder.save_start(make_trainer(model_settings()).save)
+    with (folder := RunFolder(recipe_for(tmp_path))).opened():
+        assert folder.go_back_to_healthy() is None
+
+
+def test_a_run_stored_without_the_validation_key_has_trained_on_every_row(tmp_path, interrupted):
+    interrupted.write_recipe()
+    assert not run_folder.has_trained_on_every_row(interrupted.path)
+    path = interrupted.path / "recipe.yaml"
+    path.write_text(re.sub(r" +validation: .*\n", "", path.read_text()))
+    assert run_folder.has_trained_on_every_row(interrupted.path)
+
+
 def test_a_base_may_move_but_its_config_may_not_change(tmp_path, interrupted):
     config = shutil.copytree(find_source("tiny-glm").folder, tmp_path / "moved") / "config.json"
     recipe = recipe_for(tmp_path, f"model.base={config.parent}")
     assert RunFolder(recipe).checkpoint == interrupted.checkpoint
+    interrupted.write_recipe()
+    edit_json(config, pretraining_note="")
+    assert "the base's config.pretraining_note has been added" in RunFolder(recipe).recipe_changes()
     config.write_text(json.dumps(json.loads(config.read_text()) | {"index_topk": 8}))
     with pytest.raises(InputError, match="index_topk as 16, not 8"):
         RunFolder(recipe)
