@@ -1,6 +1,7 @@
 """Starting the actors, and proving their wiring."""
 
 import logging
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -80,7 +81,8 @@ def _engine_launcher(recipe: Recipe, device: str, stored: Path, folder: RunFolde
     def launch_engine(index: int, slot: Slot) -> RemoteWorker:
         site = Site(index, cache_tokens=cache_tokens)
         if folder:
-            site = replace(site, log=folder.path / "engines" / f"sglang-{index}.log", run_id=folder.run_id)
+            run_id = f"{folder.run_id}{zlib.crc32(bytes(folder.path.resolve())):08x}"  # A copy of it has the same id.
+            site = replace(site, log=folder.path / "engines" / f"sglang-{index}.log", run_id=run_id)
         name = f"{'SGLang' if settings.engine == 'sglang' else 'embedded'} engine {index}"
         arguments = model, recipe.env, settings, recipe.trainer.token_budget, site, recipe.chat, recipe.eval_env
         return RemoteWorker(name, slot, stored, settings, *arguments)

@@ -116,6 +116,8 @@ class Rollouts:
         self._version = None
         reports = self._fleet.sync(methodcaller("receive", *trainer.put_adapter(name)))
         self._version = name
+        for doubt in filter(None, (report.doubt for report in reports)):
+            log.warning(f"a second probe passed, so this was taken for a tie. It should be rare: {doubt}")
         return reports
 
     def _play(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:

@@ -1,7 +1,7 @@
 """Proving that an engine applies the trainer's adapter."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,10 @@ class SyncReport:
     """How far the adapter moves the probe in the trainer."""
     tolerance: float
     """How far the engine was allowed to differ from that, given the measured noise."""
+    error: float = 0.0
+    """How far it did."""
+    doubt: str | None = None
+    """What the first probe found, if it took the second to pass."""
 
     @property
     def is_conclusive(self) -> bool:
@@ -49,16 +53,21 @@ class Prover:
             )
         base, adapted = self._scores(version.name, version.probe)
         self._check_is_new(version, base, adapted)
+        first = None
         try:
-            return self._compare(version.name, version.probe, base, adapted)
-        except CheckFailed:
+            return _passed(version.name, first := self._compare(version.probe, base, adapted))
+        except CheckFailed as failure:
             # Now and then two experts or keys tie to the last bit, and each side takes another. No two probes do.
-            return self._compare(version.name, version.spare_probe, *self._scores(version.name, version.spare_probe))
+            spare = version.spare_probe
+            second = _passed(version.name, self._compare(spare, *self._scores(version.name, spare)))
+            if first and first.is_conclusive and not second.is_conclusive:  # It is too blunt to overrule the first.
+                raise
+            return replace(second, doubt=str(failure))
 
     def _scores(self, name: str, probe: Probe) -> list[np.ndarray]:
         return [np.array(self._engine.score(probe.ids, adapter)) for adapter in (None, name)]
 
-    def _compare(self, name: str, probe: Probe, base: np.ndarray, adapted: np.ndarray) -> SyncReport:
+    def _compare(self, probe: Probe, base: np.ndarray, adapted: np.ndarray) -> SyncReport:
         noise = float(np.abs(base - probe.base).mean())
         if not noise <= max_gap(self._engine.is_bf16 or probe.is_bf16):
             raise CheckFailed(
@@ -68,12 +77,7 @@ class Prover:
         expected = np.array(probe.adapted) - probe.base
         effect, error = float(np.abs(expected).mean()), float(np.abs(adapted - base - expected).mean())
         tolerance = _NOISE_MARGIN * max(noise, probe.rounding) + _EFFECT_MARGIN * effect + _FLOOR
-        if not error <= tolerance:
-            raise CheckFailed(
-                f"the engine does not apply adapter {name} as the trainer does: it moves log-probabilities by "
-                f"{effect:.3g} in the trainer, and the engine is off by {error:.3g}, where {tolerance:.3g} is allowed"
-            )
-        return SyncReport(effect, tolerance)
+        return SyncReport(effect, tolerance, error)
 
     def _check_is_new(self, version: AdapterVersion, base: np.ndarray, scores: np.ndarray) -> None:
         """A step can be far smaller than the noise, but an engine that serves something old may repeat every bit."""
@@ -87,3 +91,13 @@ class Prover:
                 f"the engine does not apply adapter {version.name}: the probe has changed in the trainer, and the "
                 f"engine scores it exactly as it did {served}"
             )
+
+
+def _passed(name: str, report: SyncReport) -> SyncReport:
+    if not report.error <= report.tolerance:
+        raise CheckFailed(
+            f"the engine does not apply adapter {name} as the trainer does: it moves log-probabilities by "
+            f"{report.effect:.3g} in the trainer, and the engine is off by {report.error:.3g}, "
+            f"where {report.tolerance:.3g} is allowed"
+        )
+    return report

@@ -145,6 +145,7 @@ def episodes_played_with(proxy, name):
         (load_not_done, "trained", "acknowledged adapter dapo-2, but does not hold it"),
         (load_not_done_but_listed, "trained", "never been loaded"),
         (experts_dropped, "trained", "does not apply adapter dapo-2 as the trainer does"),
+        (experts_dropped, "cloned", "does not apply adapter dapo-2 as the trainer does"),
         (zeros_loaded, "trained", "does not apply adapter dapo-2.* an adapter of zeros"),
         (zeros_loaded, "cold", "does not apply adapter dapo-2.* an adapter of zeros"),
         (old_folder_loaded, "trained", "acknowledged adapter dapo-2, but loaded it from .*dapo-1"),
@@ -157,6 +158,8 @@ def test_a_wrong_sync_stops_the_run_before_an_episode_is_played(attach, trainer,
     """At this learning rate a step is far below bf16's noise. From a cold start, so is the whole adapter."""
     if start == "trained":
         trainer.load_canary(TARGETS)
+    for step in range(40 if start == "cloned" else 0):  # At the rate of the demo's SFT.
+        trainer.sft_step([whole(random_ids(16, step % 4))], 5e-3)
     inject(proxy, fault, at="dapo-2")
     with attach() as rollouts, run_of(trainer, rollouts, tmp_path / "run") as (folder, train):
         with pytest.raises(CheckFailed, match=f"^SGLang engine 0: .*{cause}") as raised:

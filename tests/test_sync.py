@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from policy.errors import CheckFailed
+from policy.messages import Probe
 from policy.settings import TARGETS
 from rollout import embedded
 from rollout.episodes import EpisodeSeeds
 from rollout.settings import EnvSettings, RolloutSettings
+from rollout.sync_check import Prover
 from rollout.worker import RolloutWorker
 from tests.builders import make_trainer, model_settings, whole
 from tests.toy_envs import env_id
@@ -74,6 +76,16 @@ def test_a_tie_that_moves_one_token_of_one_probe_stops_nothing(monkeypatch):
     tied.append(version.spare_probe.ids)
     with pytest.raises(CheckFailed, match="does not apply adapter v2"):
         sync("v2")
+
+
+def test_a_noisier_probe_does_not_overrule_one_that_saw_the_adapter_ignored():
+    def probe(ids, noise):
+        return Probe(ids, (-2.0,) * 8, (-1.85,) * 8, is_bf16=True, rounding=noise, jitter=1.0)
+
+    engine = SimpleNamespace(is_bf16=True, load_adapter=lambda *_: "sum", score=lambda ids, adapter: [-2.0] * 8)
+    version = SimpleNamespace(name="v1", checksum="sum", probe=probe((1,), 0.02), spare_probe=probe((2,), 0.05))
+    with pytest.raises(CheckFailed, match=r"off by 0.15, where 0.083 is allowed"):
+        Prover(engine).load_and_prove(version, [])
 
 
 def test_an_engine_with_another_base_is_caught():
