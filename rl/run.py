@@ -16,7 +16,7 @@ from rl.guard import Row, Sign
 from rl.interruption import Interruption
 from rl.run_folder import RunFolder
 from rl.schema import Recipe, Stage
-from rl.steps import CONFIRMATION, has_ended_early, needs_confirmation, steps_left
+from rl.steps import CONFIRMED, has_ended_early, needs_confirmation, steps_left
 from rl.tracking import Tracker
 from rollout.episodes import Episode
 from rollout.rollouts import Rollouts
@@ -118,10 +118,12 @@ class Run:
                 self._rollouts.publish(self._trainer, f"{stage}-{step}")
                 row |= self._evaluate(self._rollouts, name, "eval")
                 row["perf/eval_time"] = time.perf_counter() - start
+                self._is_stage_over |= has_ended_early(self._recipe, [*self.folder.rows, row]) is not None
         except (CheckFailed, InputError):  # The step is worth its line even so.
             self._append(row)
             raise
         self._append(row)
+        self._check_target_is_reported(row)
         if self._is_stage_over or "eval/reward" in row or step % self._recipe.checkpoint.every == 0:
             self.folder.save_checkpoint(stage, step, self._trainer.save)
         self.folder.prune(is_final=self._is_stage_over)
@@ -154,8 +156,6 @@ class Run:
         for name, key in (("over_budget", "trainer.token_budget"), ("capped", "rollout.max_episode_tokens")):
             if share := row[f"rollout/{name}_ratio"]:
                 log.warning(f"step {step}: {share:.0%} of episodes were ended early, at {key}")
-        if self._recipe.dapo and (target := self._recipe.dapo.target) and target.metric not in row:
-            log.warning(f"dapo.target.metric is {target.metric}, which this step did not report: see metrics.jsonl")
         signs = guard.signs_in(row, before, self._first_norm)
         row |= guard.counters(row, signs, before)
         self._warn(step, signs)
@@ -166,6 +166,13 @@ class Run:
         if needs_confirmation(self._recipe, [*before, row]):
             row |= self._confirmation(step)
         self._is_stage_over |= has_ended_early(self._recipe, [*before, row]) is not None
+
+    def _check_target_is_reported(self, row: Row) -> None:
+        if not (row["stage"] == "dapo" and self._recipe.dapo and (target := self._recipe.dapo.target)):
+            return
+        comes_later = target.metric.startswith("eval/") and self._recipe.eval.every and "eval/reward" not in row
+        if target.metric not in row and not comes_later:
+            log.warning(f"dapo.target.metric is {target.metric}, which this step did not report: see metrics.jsonl")
 
     def _confirmation(self, step: int) -> dict[str, float]:
         """The target's metric for the newest adapter. Stopping by the evaluation's episodes would flatter them."""
@@ -178,7 +185,7 @@ class Run:
         log.info(
             f"step {step}: older adapters have reached dapo.target, and the newest has {metric} {metrics[metric]:.3g}"
         )
-        return {CONFIRMATION: metrics[metric]}
+        return {CONFIRMED + metric: metrics[metric]}
 
     def _warn(self, step: int, signs: list[Sign]) -> None:
         """Of each sign, when it appears."""

@@ -30,7 +30,7 @@ class TargetSettings(Section):
     """DAPO ends early once `metric`, averaged over the last `steps` steps, is at least `value`."""
 
     metric: str = "rollout/raw_reward"
-    """Any name in metrics.jsonl."""
+    """Any name in metrics.jsonl. For `eval/<name>`, set `eval.every`: `steps` then counts evaluations."""
     value: float
     """The mean to reach."""
     steps: int = Field(default=3, ge=1)

@@ -8,7 +8,8 @@ from rl.run_folder import RunFolder
 from rl.schema import Recipe, Stage, TargetSettings
 from rollout.episodes import mean
 
-CONFIRMATION = "target/confirmation"
+CONFIRMED = "target/"
+"""Before the target's metric, it names that metric for the newest adapter."""
 
 
 def steps_left(recipe: Recipe, folder: RunFolder, stage: Stage) -> range:
@@ -45,9 +46,11 @@ def needs_confirmation(recipe: Recipe, rows: list[Row]) -> bool:
 def _has_reached_target(recipe: Recipe, rows: list[Row]) -> bool:
     if not (recipe.dapo and (target := recipe.dapo.target) and _mean_reaches(target, rows)):
         return False
-    return not needs_confirmation(recipe, rows) or rows[-1].get(CONFIRMATION, -math.inf) >= target.value
+    return not needs_confirmation(recipe, rows) or rows[-1].get(CONFIRMED + target.metric, -math.inf) >= target.value
 
 
 def _mean_reaches(target: TargetSettings, rows: list[Row]) -> bool:
+    if target.metric.startswith("eval/") and rows and target.metric in rows[-1]:
+        rows = [row for row in rows if target.metric in row]
     values = [row[target.metric] for row in rows[-target.steps :] if row["stage"] == "dapo" and target.metric in row]
     return len(values) == target.steps and mean(values) >= target.value

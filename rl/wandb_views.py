@@ -7,7 +7,7 @@ from typing import Any
 from rl.guard import Row
 from rollout.episodes import Episode
 
-_STAGE_OF = {"sft": "sft", "val": "sft", "dapo": "dapo", "rollout": "dapo", "env": "dapo", "guard": "dapo"}
+_STAGE_OF = {"sft": "sft", "val": "sft"} | dict.fromkeys(("dapo", "rollout", "env", "guard", "target"), "dapo")
 _IN_BOTH_STAGES = ("train/", "eval/")
 _EPISODES, _TRANSCRIPT_CHARACTERS = 8, 8000
 

@@ -76,5 +76,12 @@ def test_with_overlap_the_newest_adapter_must_reach_the_target_too(tmp_path, mon
     monkeypatch.setattr(RolloutWorker, "play", play)
     with run_on(tmp_path, "rollout.overlap=true", "dapo.target={value: 0.01, steps: 2}") as (_, folder, train):
         train()
-    first, second, third = (row.get("target/confirmation") for row in folder.rows)
+    first, second, third = (row.get("target/rollout/raw_reward") for row in folder.rows)
     assert first is None and second == 0 and third > 0.01
+
+
+def test_a_target_on_an_evaluation_ends_the_run_at_an_evaluation(tmp_path):
+    keys = "eval={episodes: 4, every: 2}", "dapo.target={metric: eval/reward, value: -1, steps: 2}"
+    with run_on(tmp_path, *keys) as (_, folder, train):
+        train()
+    assert folder.checkpoint.step == len(folder.rows) == 4
