@@ -60,7 +60,8 @@ class Dialogue:
             return self.encode("".join(message["content"] for message in messages))
         text = self._after_reply(messages)
         # The text keeps its end token while it is encoded, as some tokenizers treat a text's start otherwise.
-        return self.encode(text.lstrip())[1:] if reply[-1:] == self._turn_end else self.encode(text)
+        ids = self.encode(text.lstrip())
+        return ids[1:] if reply[-1:] == ids[:1] == self._turn_end else self.encode(text)
 
     def written_reply(self, text: str) -> Ids:
         """A teacher's reply, with the token that ends a turn."""

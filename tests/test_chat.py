@@ -53,6 +53,13 @@ def test_an_earlier_reply_stays_as_sampled_where_the_template_would_rewrite_it(t
     assert tokenizer.decode(ids) == "<user>Hi<assistant><think>hmm</think>run<user>Go<assistant><think>"
 
 
+def test_a_system_turn_after_a_reply_keeps_its_role(tmp_path):
+    base, tokenizer = base_with(tmp_path, THINKING)
+    dialogue = Dialogue(base)
+    ids = dialogue.follow_up(dialogue.written_reply("run"), [{"role": "system", "content": "Stop."}, user("Go")])
+    assert tokenizer.decode(ids).startswith("<system>Stop.<user>Go")
+
+
 def test_every_end_token_stops_a_reply_and_the_templates_own_appears_once(tmp_path):
     base, tokenizer = base_with(tmp_path, CLOSED)
     edit_json(base / "config.json", eos_token_id=[7, 8])
