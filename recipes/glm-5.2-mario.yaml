@@ -8,6 +8,7 @@ env:
   args:
     view: map
     teacher: search
+    search_noise: 0.1  # A clone of one route would give DAPO nothing to choose among.
     level: [1-1, 1-2, 1-3, 1-4, 2-1, 2-3, 3-1, 3-2, 4-1, 5-1]
     start_delay: 60
 sft:

@@ -194,6 +194,7 @@ def test_pictures_are_the_unmodified_games():
         *({"start_delay": frames} for frames in (-1, 121, 1.5, True)),
         {"snapshots": 0},
         {"search_tries": 0},
+        {"search_noise": 2},
         {"view": "pixels"},
         {"teacher": "human"},
     ],

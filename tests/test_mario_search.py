@@ -48,6 +48,18 @@ def test_the_recipes_ask_it_only_for_levels_that_it_clears():
         assert set(env.args["level"]) <= set(CLEARED)
 
 
+@pytest.mark.parametrize(
+    "seeds",
+    [pytest.param((0, 10), marks=pytest.mark.slow), pytest.param(range(20), marks=pytest.mark.accept)],
+    ids=["1-1", "every level"],
+)
+def test_the_flagships_teacher_wins_by_another_route_each_time(seeds):
+    env = make(**load_recipe("glm-5.2-mario").env.args | {"start_delay": 0})
+    episodes = [[step[4] for step in teacher_episode(env, seed)] for seed in seeds]
+    assert {infos[-1]["ending"] for infos in episodes} == {"flag"}
+    assert len({b"".join(info["buttons"] for info in infos) for infos in episodes}) == len(seeds)
+
+
 def test_it_goes_on_from_where_another_player_left_off():
     env, (*most, _, _, _, _) = make(view="map", teacher="search"), winning_replies("1-1")
     env.reset(seed=0)

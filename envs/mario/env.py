@@ -38,6 +38,7 @@ class MarioEnv(gymnasium.Env[str, str]):
         teacher: str = "scripted",
         start_delay: int = 0,
         search_tries: int = 6000,
+        search_noise: float = 0.0,
     ) -> None:
         self._levels = parse_levels(level)
         _check_choice("view", view, "words", "map")
@@ -45,8 +46,10 @@ class MarioEnv(gymnasium.Env[str, str]):
         _check_count("snapshots", snapshots, 1)
         _check_count("search_tries", search_tries, 1)
         _check_count("start_delay", start_delay, 0, MAX_START_DELAY)
+        if type(search_noise) not in (int, float) or not 0 <= search_noise <= 1:
+            raise ValueError(f"search_noise is {search_noise!r}: give a number from 0 to 1")
         self._shows_map, self._searches = view == "map", teacher == "search"
-        self._start_delay, self._search_tries = start_delay, search_tries
+        self._start_delay, self._search_tries, self._search_noise = start_delay, search_tries, search_noise
         if self._shows_map:
             self.observation_space = Text(256, charset=string.printable)
             self.metadata = self.metadata | {"render_fps": 4}  # A turn has several presses.
@@ -106,11 +109,15 @@ class MarioEnv(gymnasium.Env[str, str]):
 
     def _find_plan(self) -> dict[tuple[bytes, int], str]:
         allowed, size = (PRESSES, _TEACHER_PRESSES) if self._shows_map else (ACTIONS, 1)
-        presses = search(self._game, self._path, self._progress, set(allowed.values()), size, self._search_tries)
+        buttons = set(allowed.values())
+        presses = search(self._game, self._path, self._progress, buttons, size, self._search_tries, self._strays)
         return {
             (self._path + presses[:done], turn): write_presses(presses[done : done + size])
             for turn, done in enumerate(range(0, len(presses), size), start=self._progress.turns)
         }
+
+    def _strays(self) -> bool:
+        return self.np_random.random() < self._search_noise
 
     def _draw(self, choices: int) -> int:
         """With nothing to choose, the scripted teacher's random numbers are left as they are."""

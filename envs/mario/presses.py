@@ -14,7 +14,7 @@ MAX_PRESSES = 8
 _NAMES = {buttons: name for name, buttons in PRESSES.items()}
 _READ_CHARACTERS = 2000
 _NAME = rf"(?<![a-wyz])({'|'.join(PRESSES)})(?![a-wyz]|x[a-z])"  # An x may touch it: "runx3", "3xrun".
-_COUNT_AFTER = re.compile(rf"{_NAME}(?:[ :=(x]*(?:for )?(\d+))?")
+_COUNT_AFTER = re.compile(rf"{_NAME}(?: right)?(?:[ :=(x]*(?:for )?(\d+))?")
 _COUNT_BEFORE = re.compile(rf"(?:(\d+)(?:[ x]|times)*)?{_NAME}")
 _FILLERS = {"x", "times", "for", "then", "and", "press", "right"}
 
@@ -47,6 +47,8 @@ def _answer(reply: str) -> str:
     """The last stretch of sentences that hold only presses, or failing that the last sentence that names one."""
     text = reply.lower().rpartition("</think>")[2].partition("<think>")[0][-_READ_CHARACTERS:]
     text = re.sub(r"(?m)^[ \t]*\d+[.)](?!\d)", "", text)  # A list's numbers are not counts.
+    text = re.sub(r"\(([^()]*)\)", lambda aside: aside[0] if _is_bare(aside[1]) else " ", text)
+    text = re.sub(r"\b(?:run|walk) left\b", "left", text).replace("jump left", "back")
     text = re.sub(r"</?\w+>|[*_`\"'\N{MULTIPLICATION SIGN}]", " ", text)
     sentences = [part for part in re.split(r"[.!?\n]|:(?![ x]*\d+ *(?:\W|$))", text) if re.search(r"\w", part)]
     stretches = ["\n".join(stretch) for is_bare, stretch in groupby(sentences, _is_bare) if is_bare]

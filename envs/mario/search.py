@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 
 from envs.mario.console import WATER
@@ -37,8 +37,8 @@ class _Region:
 class _Frontier:
     """Offers a press from the furthest region. Each try costs a region some of its lead, so dead ends are left."""
 
-    def __init__(self, buttons: Collection[int]) -> None:
-        self._buttons = buttons
+    def __init__(self, buttons: Collection[int], strays: Callable[[], bool]) -> None:
+        self._buttons, self._strays = buttons, strays
         self._regions: dict[Hashable, _Region] = {}
         self._seen: set[Hashable] = set()
         self._numbers = itertools.count()
@@ -53,7 +53,10 @@ class _Frontier:
         self._seen.add(state)
         distance = progress.level.distance(progress.first_area, now.area, x) or progress.distance + x
         region = self._regions.setdefault((now.area, x // _REGION, y // _REGION), _Region(distance))
-        for rank, name in enumerate(_useful_presses(now)):
+        names = _useful_presses(now)
+        if self._strays():
+            names[:2] = names[1], names[0]
+        for rank, name in enumerate(names):
             if PRESSES[name] in self._buttons:
                 # Running and jumping come first, then a start from the ground, then a fast one, then the newest.
                 order = rank // 2, now.view.motion != "ground", -speed // 8, rank, -next(self._numbers)
@@ -78,10 +81,19 @@ def _useful_presses(now: Outcome) -> list[str]:
 
 
 def search(
-    game: CachedGame, path: bytes, progress: Progress, buttons: Collection[int], per_turn: int, tries: int
+    game: CachedGame,
+    path: bytes,
+    progress: Progress,
+    buttons: Collection[int],
+    per_turn: int,
+    tries: int,
+    strays: Callable[[], bool],
 ) -> bytes:
-    """Presses from `path` to the flag, which keep within an episode's limits when played `per_turn` to a turn."""
-    frontier = _Frontier(buttons)
+    """Presses from `path` to the flag, which keep within an episode's limits when played `per_turn` to a turn.
+
+    Wherever `strays` says so, the second likeliest press is tried first.
+    """
+    frontier = _Frontier(buttons, strays)
     frontier.add(_Node(path, game.after(path), progress))
     furthest, tried = progress.distance, 0
     while tried < tries and (choice := frontier.pop()):
