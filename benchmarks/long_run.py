@@ -35,6 +35,7 @@ def measure() -> dict[str, int]:
 
     time.sleep(2.5)  # Ray frees objects once a second, and these steps take less.
     actors = [child for child in psutil.Process().children(recursive=True) if child.name().startswith("ray::Host")]
+    assert len(actors) == 2, "a trainer rank and a rollout actor"
     store = get_memory_info_reply(get_state_from_address(ray.get_runtime_context().gcs_address)).store_stats
     sizes = {f"actor {actor.pid}": actor.memory_full_info().uss for actor in actors}
     return {"driver": psutil.Process().memory_full_info().uss, **sizes, "object store": store.object_store_bytes_used}
