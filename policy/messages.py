@@ -31,6 +31,7 @@ class Probe:
     jitter: float
     """How far they move when merely computed again, as a GPU adds in no fixed order."""
     is_bf16: bool
+    median_rounding: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from policy.errors import CheckFailed
 from policy.messages import AdapterVersion, Probe
 from rollout.engine import Engine
 
-# All are mean absolute differences of log-probabilities.
+# All are for absolute differences of log-probabilities.
 _NOISE_MARGIN, _EFFECT_MARGIN, _FLOOR = 4.0, 0.02, 1e-5
+_BF16_NOISE = 0.02  # One token that takes another expert adds this much, even where none did as the noise was measured.
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class SyncReport:
     """How far the engine was allowed to differ from that, given the measured noise."""
     error: float = 0.0
     """How far it did."""
+    is_broad: bool = False
+    """Whether most tokens were off."""
     doubt: str | None = None
     """What the first probe found, if it took the second to pass."""
 
@@ -60,7 +63,7 @@ class Prover:
             # Now and then two experts or keys tie to the last bit, and each side takes another. No two probes do.
             spare = version.spare_probe
             second = _passed(version.name, self._compare(spare, *self._scores(version.name, spare)))
-            if first and first.is_conclusive and not second.is_conclusive:  # It is too blunt to overrule the first.
+            if first and first.is_broad and not second.is_conclusive:  # It is too blunt to overrule the first.
                 raise
             return replace(second, doubt=str(failure))
 
@@ -75,9 +78,14 @@ class Prover:
                 "check that model.base is the same on every node"
             )
         expected = np.array(probe.adapted) - probe.base
-        effect, error = float(np.abs(expected).mean()), float(np.abs(adapted - base - expected).mean())
-        tolerance = _NOISE_MARGIN * max(noise, probe.rounding) + _EFFECT_MARGIN * effect + _FLOOR
-        return SyncReport(effect, tolerance, error)
+        effect, errors = float(np.abs(expected).mean()), np.abs(adapted - base - expected)
+        mean_noise, slack = max(noise, probe.rounding), _EFFECT_MARGIN * effect + _FLOOR
+        # A few tokens that take another expert make most of the mean noise. A fault moves them all.
+        median_noise = max(float(np.median(np.abs(base - probe.base))), probe.median_rounding)
+        by_mean = float(errors.mean()), _NOISE_MARGIN * max(mean_noise, _BF16_NOISE * probe.is_bf16) + slack
+        by_median = float(np.median(errors)), max(_NOISE_MARGIN * median_noise, mean_noise) + slack
+        error, allowed = by_median if (is_broad := by_median[0] > by_median[1]) else by_mean
+        return SyncReport(effect, allowed, error, is_broad)
 
     def _check_is_new(self, version: AdapterVersion, base: np.ndarray, scores: np.ndarray) -> None:
         """A step can be far smaller than the noise, but an engine that serves something old may repeat every bit."""

@@ -80,7 +80,7 @@ def test_a_tie_that_moves_one_token_of_one_probe_stops_nothing(monkeypatch):
 
 def test_a_noisier_probe_does_not_overrule_one_that_saw_the_adapter_ignored():
     def probe(ids, noise):
-        return Probe(ids, (-2.0,) * 8, (-1.85,) * 8, is_bf16=True, rounding=noise, jitter=1.0)
+        return Probe(ids, (-2.0,) * 8, (-1.85,) * 8, is_bf16=True, rounding=noise, jitter=1.0, median_rounding=noise)
 
     engine = SimpleNamespace(is_bf16=True, load_adapter=lambda *_: "sum", score=lambda ids, adapter: [-2.0] * 8)
     version = SimpleNamespace(name="v1", checksum="sum", probe=probe((1,), 0.02), spare_probe=probe((2,), 0.05))

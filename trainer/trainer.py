@@ -140,9 +140,11 @@ class Trainer:
 
         base, adapted = scored(0.0), scored(1.0)
         # An engine can round the base exactly as we do, and the adapter otherwise. One ulp of scale shows by how much.
-        rounding = float((scored(1 + 2**-7) - adapted).abs().mean()) if self.computes_in_bf16() else 0.0
+        is_bf16 = self.computes_in_bf16()
+        moved = (scored(1 + 2**-7) - adapted).abs() if is_bf16 else torch.zeros(1)
         jitter = float((scored(1.0) - adapted).abs().mean()) if self._device.type != "cpu" else 0.0
-        return Probe(ids, tuple(base.tolist()), tuple(adapted.tolist()), rounding, jitter, self.computes_in_bf16())
+        scores = tuple(base.tolist()), tuple(adapted.tolist())
+        return Probe(ids, *scores, float(moved.mean()), jitter, is_bf16, float(moved.median()))
 
     def computes_in_bf16(self) -> bool:
         return self.model.config.params_dtype == torch.bfloat16
