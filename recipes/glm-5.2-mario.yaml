@@ -9,7 +9,7 @@ env:
     view: map
     teacher: search
     search_noise: 0.1  # A clone of one route would give DAPO nothing to choose among.
-    level: [1-1, 1-2, 1-3, 1-4, 2-1, 2-3, 3-1, 3-2, 4-1, 5-1]
+    level: [1-1, 1-2, 1-3, 1-4, 2-3, 2-4, 3-1, 3-2, 4-1, 5-1]
     start_delay: 60
 sft:
   teacher_episodes: 80
@@ -32,7 +32,7 @@ trainer:
   tp: 4
   ep: 4
   etp: 2
-  token_budget: 32768  # Over 200 turns. The teacher needs at most 54 on these levels.
+  token_budget: 32768  # Over 200 turns. The teacher needs about 50 on these levels.
 rollout:
   engine: sglang
   gpus: 8
