@@ -1,4 +1,4 @@
-"""nibble's public Python names. Importing it also registers `nibble/Mario-v0` with Gymnasium."""
+"""nibble's public Python names. Importing it also registers its environments with Gymnasium."""
 
 from nibble import _shadowing  # noqa: F401
 

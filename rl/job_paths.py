@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from envs.prompts.task import IN_PACKAGE
 from policy.errors import InputError
 from rl.cluster import is_ray_job
-from rl.shadowing import check_neighbours
+from rl.shadowing import check_imports, check_neighbours
 
 _COPIES = "working_dir_files"  # Ray unpacks each job's folder into one of this name.
 
@@ -38,6 +37,9 @@ def file_for_actors(name: str) -> str:
 
 def prompt_args_for_actors(args: Mapping[str, Any]) -> dict[str, Any]:
     """Of `nibble/Prompts-v0`. What is no path is left for the environment to judge."""
+    check_imports()
+    from envs.prompts.task import IN_PACKAGE  # `import nibble` must work beside a user's own `envs`.
+
     args = dict(args)
     if isinstance(data := args.get("data"), str | Path) and data and not str(data).startswith(IN_PACKAGE):
         args["data"] = file_for_actors(str(data))

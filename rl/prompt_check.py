@@ -3,13 +3,15 @@
 import functools
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from envs.prompts.task import Task, load_task
 from policy.errors import InputError
 from policy.source import find_tokenizer
 from rl.schema import Recipe
 from rollout.dialogue import Dialogue, system_turn, user
+
+if TYPE_CHECKING:
+    from envs.prompts.task import Task
 
 _SLACK = 64  # Tokens, for the frame of a row's own system turn.
 
@@ -56,7 +58,9 @@ def check_prompt_lengths(recipe: Recipe) -> None:
                 )
 
 
-def _task_of(args: Mapping[str, Any], key: str) -> Task:
+def _task_of(args: Mapping[str, Any], key: str) -> "Task":
+    from envs.prompts.task import load_task  # `import nibble` must work beside a user's own `envs`.
+
     if unknown := sorted(args.keys() - {"data", "reward"}):
         raise InputError(f"{key}.{unknown[0]} means nothing to nibble/Prompts-v0: give only data and reward")
     if missing := sorted({"data", "reward"} - args.keys()):
