@@ -1,5 +1,6 @@
 """`nibble train` on real SGLang servers, the real Mario and Ray."""
 
+import hashlib
 import ipaddress
 import json
 import re
@@ -67,13 +68,14 @@ def test_shared_outer_lora_on_nvfp4_with_nothing_exposed(keys, tmp_path):
     assert [row[GAP] < 1e-3 for row in dapo_rows(tmp_path)] == [True] * 3
     assert connections and all(ipaddress.ip_address(one.laddr.ip).is_loopback for one in connections)
 
-    # A key is 64 hexadecimal digits. So are checksums, but only a checkpoint holds any.
+    # A key is 64 hexadecimal digits. So are checksums, which a checkpoint holds, and wandb for its tables.
     stored = [path for path in (tmp_path / "run").rglob("*") if path.is_file() and "checkpoints" not in path.parts]
     assert {"sglang-0.log", "recipe.yaml"} <= {path.name for path in stored} and any(
         p.suffix == ".wandb" for p in stored
     )
     texts = [path.read_text(errors="replace") for path in stored]
-    assert not re.search(r"\b[0-9a-f]{64}\b", " ".join([*texts, command.stdout, command.stderr]))
+    checksums = {hashlib.sha256(path.read_bytes()).hexdigest() for path in stored}
+    assert {*re.findall(r"\b[0-9a-f]{64}\b", " ".join([*texts, command.stdout, command.stderr]))} <= checksums
     assert "api-key" not in visible
 
 
