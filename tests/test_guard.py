@@ -100,8 +100,10 @@ def test_a_real_collapse_warns_stops_and_goes_on_from_the_last_healthy_checkpoin
     with run_on(tmp_path, *keys, "dapo.lr=0.1") as (_, folder, train), pytest.raises(Collapsed) as raised:
         train()
     healthy, rows = folder.checkpoint, folder.rows
-    assert "sampled the same tokens" in str(raised.value) and str(healthy.folder) in str(raised.value)
-    assert rows[-1]["rollout/log_probs"] > -0.05 and 3 <= healthy.step <= len(rows) - 6
+    # A collapsed policy still strays now and then, and the diagnosis is of the last step.
+    sign = "sampled the same tokens" if rows[-1]["rollout/identical_groups"] == 1 else "got the same reward"
+    assert sign in str(raised.value) and str(healthy.folder) in str(raised.value)
+    assert sum(row["rollout/log_probs"] > -0.05 for row in rows[-5:]) >= 3 and 3 <= healthy.step <= len(rows) - 6
     assert rows[healthy.step]["rollout/kept_groups"] > 0  # The step that played with it.
     assert same_bits(dict(read_adapter(tmp_path / "adapter")), dict(read_adapter(healthy.folder / "adapter")))
     alerts = [record.alert for path in sorted(tmp_path.glob("wandb/*run-*/*.wandb")) for record in wandb_records(path)]

@@ -41,6 +41,13 @@ def unbroken(tmp_path_factory):
     return run_dir
 
 
+@pytest.fixture(scope="module")
+def cloned(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("cloned")
+    train(run_dir, "dapo.steps=0").finish()
+    return run_dir
+
+
 def test_an_interrupted_run_goes_on_from_its_checkpoint_and_ends_the_same(unbroken, tmp_path):
     for stage, step, number in [("sft", 10, signal.SIGTERM), ("dapo", 4, signal.SIGINT)]:
         command = train(tmp_path, "checkpoint.every=1000")
@@ -82,8 +89,8 @@ def test_a_dead_rank_restarts_the_trainer_and_changes_nothing_until_it_dies_too_
     assert len(rows) >= 153 and rows == outcome(unbroken)[0][: len(rows)]
 
 
-def test_raising_the_steps_extends_a_finished_run(unbroken, tmp_path):
-    train(tmp_path, "dapo.steps=0").finish()
+def test_raising_the_steps_extends_a_finished_run(unbroken, cloned, tmp_path):
+    shutil.copytree(cloned, tmp_path, symlinks=True, dirs_exist_ok=True)
     target = "dapo.target={metric: rollout/raw_reward, value: 0, steps: 2}"
     assert "reached dapo.target" in train(tmp_path, target).finish().stderr
     last = read_metrics(tmp_path)[-1]
@@ -92,8 +99,8 @@ def test_raising_the_steps_extends_a_finished_run(unbroken, tmp_path):
     assert outcome(tmp_path, ("perf/", "eval/")) == outcome(unbroken, ("perf/", "eval/"))
 
 
-def test_dapo_from_a_warm_start_on_two_replicas_plays_the_same_first_step(unbroken, tmp_path):
-    train(tmp_path / "sft", "dapo.steps=0", "eval.episodes=0").finish()
+def test_dapo_from_a_warm_start_on_two_replicas_plays_the_same_first_step(unbroken, cloned, tmp_path):
+    shutil.copytree(cloned, tmp_path / "sft", symlinks=True)
     keys = [f"model.warm_start={tmp_path}/sft/adapter", "sft=null", "dapo.steps=1", "dapo.lr=0", "rollout.replicas=2"]
     train(tmp_path / "dapo", *keys).finish()
     assert outcome(tmp_path / "dapo")[1] == outcome(tmp_path / "sft")[1]
