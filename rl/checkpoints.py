@@ -84,7 +84,7 @@ class Checkpoint:
         )  # Half deleted, it must not pass for whole.
 
     def check_identity(self, identity: dict[str, Any]) -> None:
-        stored = read_versioned(self.folder / _STATE, FORMAT_VERSION).get("model", {})
+        stored = self._identity()
         for key, value in identity.items():
             if key.startswith(_CONFIG) and key not in stored:  # A later transformers writes more keys.
                 continue
@@ -96,12 +96,15 @@ class Checkpoint:
 
     def config_changes(self, identity: dict[str, Any]) -> list[str]:
         """Keys that the base's config has gained or lost. Saving it with another transformers does that too."""
-        stored = read_versioned(self.folder / _STATE, FORMAT_VERSION).get("model", {})
+        stored = self._identity()
         return [
             f"the base's {key} has been {'removed' if key in stored else 'added'}"
             for key in sorted(stored.keys() ^ identity.keys())
             if key.startswith(_CONFIG) and any(name.startswith(_CONFIG) for name in stored)
         ]
+
+    def _identity(self) -> dict[str, Any]:
+        return read_versioned(self.folder / _STATE, FORMAT_VERSION).get("model", {})
 
 
 def list_checkpoints(root: Path) -> list[Checkpoint]:

@@ -48,7 +48,7 @@ def check_prompt_lengths(recipe: Recipe) -> None:
     frame = max(length("", "."), length(".", ".") if dialogue.system else 0) + _SLACK
     for args in (recipe.env.args, recipe.env.args | recipe.eval.args):
         for row in _task_of(args, "env.args").rows:
-            texts = "\n\n".join(filter(None, (dialogue.system, row.get("system")))), row["prompt"]
+            texts = dialogue.system_with(row.get("system")), row["prompt"]
             may_be_long = frame + len("".join(texts).encode()) > longest  # A token has at least a byte.
             if may_be_long and (tokens := length(*texts)) > longest:
                 raise InputError(

@@ -48,6 +48,10 @@ class Dialogue:
         self._ends = (*self._turn_end, *ends)
         self.stop_ids = frozenset(self._ends)
 
+    def system_with(self, own: str | None) -> str:
+        """An episode's system prompt: the recipe's, and then the environment's `own`."""
+        return "\n\n".join(filter(None, (self.system, own)))
+
     def opening(self, messages: Sequence[Message]) -> Ids:
         """The prompt for the first reply."""
         if self._tokenizer.chat_template:

@@ -40,7 +40,7 @@ class Game:
         self._observation, self._info = _checked(reset, "reset", "observation", "info")
         if not isinstance(own := self._info.get(_SYSTEM), str | None):
             raise InputError(f"the environment's {_SYSTEM} is a {type(own).__name__}: give it as text")
-        self._system = "\n\n".join(filter(None, (self._dialogue.system, own)))
+        self._system = self._dialogue.system_with(own)
 
     def next_prompt(self, longest: float) -> Ids | None:
         """None once the episode is over. A prompt that is too long to train on truncates it."""
