@@ -11,7 +11,10 @@ from gymnasium.utils.env_checker import check_env
 from transformers import AutoTokenizer
 
 import nibble  # noqa: F401
+from envs.mario.console import RIGHT, A, B, Console
+from envs.mario.levels import Level
 from envs.mario.presses import ACTIONS
+from envs.mario.snapshots import CachedGame, Outcome, start_of
 from tests.builders import tiny_glm
 
 WINNING_SEED = 9
@@ -127,6 +130,28 @@ def test_a_repeated_episode_runs_no_frames(monkeypatch):
     first = teacher_episode(env, 0)
     monkeypatch.delattr("envs.mario.console.Console.play")
     assert teacher_episode(env, 0) == first
+
+
+def test_episodes_that_meet_again_share_their_frames_and_stay_true_to_the_game(monkeypatch):
+    rng, frames, advance = random.Random(0), [], Console.play
+    monkeypatch.setattr(Console, "play", lambda console, buttons: frames.append(buttons) or advance(console, buttons))
+    game, console = CachedGame(1000), Console((1, 1), screen=False)
+    start, presses = console.save(), [RIGHT, RIGHT | B, RIGHT | B | A, 0]
+    jump = bytes([RIGHT | B] * 5 + [RIGHT | B | A] * 3)
+    paths = {jump + bytes(rng.choices(presses, [4, 4, 2, 1], k=3)) + jump for _ in range(24)}
+    found = {
+        path[:end]: game.after(start_of(Level(1, 1), 0) + path[:end])
+        for path in sorted(paths)
+        for end in range(len(path) + 1)
+    }
+    assert sum(map(len, frames)) < 0.8 * sum(len(outcome.frames) for outcome in found.values())
+    for path in paths:
+        console.load(start)
+        held = 0
+        for end, buttons in enumerate(path, start=1):
+            played = console.press(buttons, held)
+            assert Outcome.read(console, played) == found[path[:end]]
+            held = played[-1]
 
 
 def test_an_invalid_reply_is_a_counted_no_op():

@@ -1,13 +1,15 @@
 """The game as a function from presses to outcomes, with one bounded cache for all levels.
 
-The game is deterministic, and a policy's episodes mostly begin alike, so most presses need no emulator.
+The game is deterministic, and a policy's episodes mostly begin alike, so most presses need no emulator. Episodes
+that have parted often meet again, as many presses do nothing in the air, and then they share what follows too.
 """
 
+import hashlib
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from envs.mario.console import Area, Console, Ending, area, ending, position, velocity
+from envs.mario.console import A, Area, Console, Ending, area, ending, position, velocity
 from envs.mario.levels import Level
 from envs.mario.text_map import draw
 from envs.mario.view import View, look
@@ -35,12 +37,14 @@ class Outcome:
     ending: Ending | None
     frames: bytes
     """The buttons in each frame of the press."""
+    state: bytes
+    """A digest of all that the next press depends on: the game's whole memory, and whether A is held."""
 
     @staticmethod
     def read(console: Console, frames: bytes) -> "Outcome":
-        ram = console.ram
-        view = look(ram)
-        return Outcome(view, str(view), draw(ram), area(ram), position(ram), velocity(ram), ending(ram), frames)
+        ram, held = console.ram, frames[-1] if frames else 0
+        view, state = look(ram), hashlib.sha256(bytes(ram) + bytes([held & A])).digest()
+        return Outcome(view, str(view), draw(ram), area(ram), position(ram), velocity(ram), ending(ram), frames, state)
 
 
 class _Recent[Value]:
@@ -73,47 +77,50 @@ class CachedGame:
     def __init__(self, snapshots: int) -> None:
         self._level_starts: dict[tuple[int, int], object] = {}
         self._idle_consoles: list[Console] = []
-        self.snapshots: _Recent[tuple[object, int]] = _Recent(snapshots)  # With the buttons held at that moment.
-        self.outcomes: _Recent[Outcome] = _Recent(snapshots * _OUTCOMES_PER_SNAPSHOT)
+        self.snapshots: _Recent[object] = _Recent(snapshots)  # By state.
+        self.outcomes: _Recent[Outcome] = _Recent(snapshots * _OUTCOMES_PER_SNAPSHOT)  # By path.
+        self._moves: _Recent[Outcome] = _Recent(snapshots * _OUTCOMES_PER_SNAPSHOT)  # By state and press.
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def after(self, path: bytes) -> Outcome:
         """The outcome of the last press of `path`, or of its start if it has none."""
-        with self._locks[hash(path) % _LOCKS]:  # Threads that want the same press emulate it once.
-            self.snapshots.get(path)  # A press that is still visited is where the next new one will branch.
-            outcome = self.outcomes.get(path)
-            if outcome is None:
-                outcome = self._emulate(path)
-                self.outcomes.put(path, outcome)
-            return outcome
+        if (outcome := self.outcomes.get(path)) is None:
+            before = self.outcomes.get(path[:-1])
+            move = before.state + path[-1:] if before else path
+            with self._locks[hash(move) % _LOCKS]:  # Threads that want the same press emulate it once.
+                self._moves.put(move, outcome := self._moves.get(move) or self._emulate(path))
+            self.outcomes.put(path, outcome)
+        self.snapshots.get(outcome.state)  # A state that is still visited is where the next new press will branch.
+        return outcome
 
     def _emulate(self, path: bytes) -> Outcome:
         try:
             console = self._idle_consoles.pop()
         except IndexError:
             console = Console((1, 1), screen=False)  # Any console can load any level's snapshot.
-        known, held = self._restore(console, path)
-        frames = bytes(path[_START_BYTES - 1])  # The delay's, if no press follows.
-        for index in range(known, len(path)):
-            frames = console.press(path[index], held)
-            held = frames[-1]
-            self.snapshots.put(path[: index + 1], (console.save(), held))
-        outcome = Outcome.read(console, frames)
+        known, outcome = self._restore(console, path)
+        for buttons in path[known:]:
+            outcome = self._keep(console, console.press(buttons, outcome.frames[-1] if outcome.frames else 0))
         self._idle_consoles.append(console)
         return outcome
 
-    def _restore(self, console: Console, path: bytes) -> tuple[int, int]:
-        """Load the last known state before the end of `path`. Returns its path's length, and the buttons held."""
+    def _restore(self, console: Console, path: bytes) -> tuple[int, Outcome]:
+        """Load the last known state before the end of `path`. Returns its path's length, and its outcome."""
         for known in reversed(range(_START_BYTES, len(path))):
-            if state := self.snapshots.get(path[:known]):
-                console.load(state[0])
-                return known, state[1]
-        world, stage, delay = start = path[:_START_BYTES]
+            if (outcome := self.outcomes.get(path[:known])) and (snapshot := self.snapshots.get(outcome.state)):
+                console.load(snapshot)
+                return known, outcome
+        world, stage, delay = path[:_START_BYTES]
         if (world, stage) not in self._level_starts:
             maker = Console((world, stage), screen=False)
             self._level_starts[world, stage] = maker.save()
             self._idle_consoles.append(maker)  # It must stay alive: without it, loading its snapshot crashes nes-py.
         console.load(self._level_starts[world, stage])
         console.play(bytes(delay))
-        self.snapshots.put(start, (console.save(), 0))
-        return _START_BYTES, 0
+        return _START_BYTES, self._keep(console, bytes(delay))
+
+    def _keep(self, console: Console, frames: bytes) -> Outcome:
+        outcome = Outcome.read(console, frames)
+        if self.snapshots.get(outcome.state) is None:
+            self.snapshots.put(outcome.state, console.save())
+        return outcome
