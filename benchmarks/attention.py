@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from policy.sparse_attention import PackLayout, attend, select_keys
+from policy.sequences import PackLayout
+from policy.sparse_attention import attend, select_keys
 
 from resident import resident_bytes
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as stock
 
 from policy.errors import InputError
-from policy.sparse_attention import PackLayout, Selection, Sequences, attend_in, select_in, take
+from policy.sequences import PackLayout, Sequences, take
+from policy.sparse_attention import Selection, attend_in, select_in
 
 Rotation = tuple[Tensor, Tensor]
 

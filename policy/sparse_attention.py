@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-_MAX_PADDING = 1.25  # Samples are batched together while the longest is at most this much longer.
+from policy.sequences import PackLayout, Sequences, take
+
 _HIDDEN = -1e30  # Finite, because padding sees no key and its softmax must not be NaN.
 _FEW_KEYS = 16  # With fewer, a CPU multiplies much faster with the keys on the left.
 _CPU_BYTES = 32 * 2**20  # Larger blocks come fresh from the system each time, and are slow to touch.
@@ -26,62 +27,8 @@ def working_bytes(device_type: str) -> int:
     return _CPU_BYTES if device_type == "cpu" else _GPU_BYTES
 
 
-@dataclass(frozen=True)
-class Sequences:
-    """A padded batch. Its queries are its last tokens: all of them, unless a cache holds earlier keys."""
-
-    queries: Tensor
-    """`[samples, queries]`, of rows of the query tensor."""
-    keys: Tensor
-    """`[samples, keys]`, of rows of the key tensor. Padding comes last."""
-    seen: Tensor
-    """`[samples, queries]`: how many of its sample's first keys a query may see. 0 for padding, whose output is 0."""
-
-
-@dataclass(frozen=True)
-class PackLayout:
-    """How to cut a pack into padded batches of samples of similar length, and how to put it back."""
-
-    sequences: list[Sequences]
-    restore: Tensor
-    """Where each token of the pack lies in the flattened batches."""
-    positions: Tensor
-    """Each token's position in its sample."""
-
-    @staticmethod
-    def of(lengths: Tensor) -> "PackLayout":
-        starts = lengths.cumsum(0) - lengths
-        positions = torch.arange(int(lengths.sum()), device=lengths.device) - starts.repeat_interleave(lengths)
-        sequences, restore, offset = [], torch.empty_like(positions), 0
-        left = lengths.argsort(descending=True, stable=True)
-        while len(left):
-            longest = int(lengths[left[0]])
-            count = int((lengths[left] * _MAX_PADDING >= longest).sum())
-            members, left = left[:count], left[count:]
-            steps, last = torch.arange(longest, device=lengths.device), lengths[members, None] - 1
-            batch, is_real = starts[members, None] + steps.minimum(last), steps <= last
-            restore[batch[is_real]] = offset + is_real.flatten().nonzero()[:, 0]
-            sequences.append(Sequences(batch, batch, (steps + 1) * is_real))
-            offset += batch.numel()
-        return PackLayout(sequences, restore, positions)
-
-    @property
-    def batches(self) -> list[Tensor]:
-        """Each `[samples, length]`, of indices into the pack. Padding repeats a sample's last token."""
-        return [batch.queries for batch in self.sequences]
-
-    @property
-    def longest(self) -> int:
-        return self.batches[0].shape[1]
-
-
 Selection = list[Tensor | None]
 """For each batch, the keys chosen for its queries past `top_k`: int32 `[samples, those queries, top_k]`, or None."""
-
-
-def take(tokens: Tensor, batch: Tensor) -> Tensor:
-    """From `[tokens, ...]` to `[samples, length, ...]`."""
-    return tokens.index_select(0, batch.flatten()).unflatten(0, batch.shape)
 
 
 def select_keys(queries: Tensor, keys: Tensor, head_weights: Tensor, layout: PackLayout, top_k: int) -> Selection:

@@ -9,7 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nibble
 from policy import sparse_attention
-from policy.sparse_attention import PackLayout, Sequences, attend, select_keys, working_bytes
+from policy.sequences import PackLayout, Sequences
+from policy.sparse_attention import attend, select_keys, working_bytes
 from tests.allocations import Allocations
 from tests.oracle import ATTENTION, random_ids
 

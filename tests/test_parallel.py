@@ -32,7 +32,8 @@ LAYOUTS = {
     "pp2-tp2": dict(ranks=4, pp=2, tp=2),
     "dp4-etp2": dict(ranks=4, etp=2),
 }
-UNEVEN = [whole(random_ids(length, seed)) for seed, length in enumerate([44, 3, 30, 12, 25, 18, 38])]
+UNEVEN = [whole(random_ids(length, seed)) for seed, length in enumerate([44, 3, 30, 12, 25, 38])]
+UNEVEN += [whole(random_ids(17, 6) + random_ids(length, length)) for length in (2, 3)]  # They share a prefix.
 ONE_TOKEN = [whole((4, 9))]  # Most experts get nothing, and so do whole ranks.
 PLAYED = [Sample(s.ids, s.targets[1:], (-4.0,) * len(s.targets[1:]), (-1.0) ** i) for i, s in enumerate(UNEVEN)]
 REPLAYED = [played(s.ids, random_routes(len(s.targets), 3, 2, seed)) for seed, s in enumerate(UNEVEN + ONE_TOKEN)]

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.experimental_attention_variant.absorbed_mla import AbsorbedMLASelfAttention
 from torch import Tensor, nn
 
-from policy.sparse_attention import PackLayout, Selection, attend, select_keys
+from policy.sequences import PackLayout
+from policy.sparse_attention import Selection, attend, select_keys
+from trainer.batching import Pack
 from trainer.layers import ReplicatedLinear
 from trainer.routing import Replay
 
@@ -24,17 +25,32 @@ class PackState(PackedSeqParams):
     selections: dict[int, Selection] = field(default_factory=dict)
 
     @staticmethod
-    def of(lengths: Tensor, replay: Replay | None) -> "PackState":
-        layout, bounds = PackLayout.of(lengths), F.pad(lengths.cumsum(0), (1, 0)).int()
-        sizes: dict[str, Any] = dict(
-            cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=layout.longest, max_seqlen_kv=layout.longest
-        )
-        return PackState(qkv_format="thd", **sizes, layout=layout, replay=replay)
+    def of(pack: Pack, replay: Replay | None) -> "PackState":
+        """To Megatron the pack is one sequence. Only `layout` knows its samples."""
+        tokens, bounds = len(pack.ids), pack.ids.new_tensor([0, len(pack.ids)], dtype=torch.int32)
+        sizes: dict[str, Any] = dict(cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=tokens, max_seqlen_kv=tokens)
+        return PackState(qkv_format="thd", **sizes, layout=PackLayout.of(pack.lengths, pack.parents), replay=replay)
+
+
+class _TokenAngles(nn.Module):
+    """Megatron's rotary table, with a row for each token of the pack: a span may begin at any position."""
+
+    def __init__(self, table: Any) -> None:
+        super().__init__()
+        self.table = table
+
+    def get_rotary_seq_len(self, context: Any, block: Any, hidden: Tensor, config: Any, pack: PackState) -> PackLayout:
+        """Megatron passes this on to `forward`."""
+        return pack.layout
+
+    def forward(self, layout: PackLayout, packed_seq: bool) -> Tensor:
+        return self.table(layout.longest, packed_seq=packed_seq)[layout.positions]
 
 
 class LatentAttention(AbsorbedMLASelfAttention):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.rotary_pos_emb: nn.Module = _TokenAngles(self.rotary_pos_emb)
         # Megatron's column-parallel ones give the right loss under sequence parallelism, and wrong gradients.
         for name in ("linear_q_down_proj", "linear_kv_down_proj"):
             stock = getattr(self, name)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from policy.sparse_attention import PackLayout, take
+from policy.sequences import PackLayout, take
 from trainer.attention import PackState
 from trainer.layers import ColumnLinear, Norm, RowLinear
 
@@ -49,8 +49,13 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None, layout: PackLayout) -> Tensor:
     """Returns `[tokens, heads * head_dim]`. Padding comes last, so the causal mask hides it from every real token."""
     outputs = []
-    for batch in layout.batches:
-        q, k, v = (take(x, batch).transpose(1, 2) for x in (queries, keys, values))  # [samples, heads, length, dim]
+    for batch in layout.sequences:
+        q, k, v = (take(x, batch.keys).transpose(1, 2) for x in (queries, keys, values))  # [samples, heads, keys, dim]
         output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-        outputs.append(output.transpose(1, 2).reshape(batch.numel(), -1))
+        output = output.transpose(1, 2).reshape(batch.keys.numel(), -1)
+        # A shared prefix's queries are asked again and dropped: a mask would be square, and rule out the fast kernels.
+        if batch.keys.shape != batch.queries.shape:
+            firsts = torch.arange(0, len(output), batch.keys.shape[1], device=output.device)
+            output = output.index_select(0, (firsts[:, None] + (batch.seen - 1).clamp(min=0)).flatten())
+        outputs.append(output)
     return torch.cat(outputs).index_select(0, layout.restore)

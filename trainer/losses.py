@@ -17,6 +17,8 @@ class Objective:
     """Cross-entropy, unless a subclass says otherwise."""
 
     needs_entropy = False
+    sees_samples_first = True
+    """Whether this is the step's first pass over its samples, in which their routes are compared with ours."""
 
     def __call__(self, targets: Tensor, logprobs: Tensor, entropies: Tensor) -> Tensor:
         """For the targets with these places in the batch, `[targets, 2]`: the loss, and 1 where a clip cut it."""
@@ -49,18 +51,17 @@ def dapo_loss(
 
 
 class DapoObjective(Objective):
-    """The objective of one update."""
+    """The objective of one update. The step's first needs no `old_logprobs`, as they are the ones that it computes."""
 
-    def __init__(self, samples: Sequence[Sample], old_logprobs: Tensor, settings: DapoUpdateSettings) -> None:
+    def __init__(self, samples: Sequence[Sample], old_logprobs: Tensor | None, settings: DapoUpdateSettings) -> None:
         engine_logprobs = torch.tensor([logprob for sample in samples for logprob in sample.engine_logprobs])
         advantages = torch.tensor([sample.advantage for sample in samples for _ in sample.targets])
-        self._per_target = torch.stack([old_logprobs, engine_logprobs, advantages])
+        self._per_target = torch.stack([engine_logprobs, advantages, *([] if old_logprobs is None else [old_logprobs])])
         self._settings = settings
-        self.total_gap = float((old_logprobs - engine_logprobs).abs().sum())
-        self.needs_entropy = bool(settings.entropy)
+        self.needs_entropy, self.sees_samples_first = bool(settings.entropy), old_logprobs is None
 
     def __call__(self, targets: Tensor, logprobs: Tensor, entropies: Tensor) -> Tensor:
-        old, engine, advantages = self._per_target.to(targets.device)[:, targets]
+        engine, advantages, *old = self._per_target.to(targets.device)[:, targets]
         clips = self._settings.clip_low, self._settings.clip_high
-        loss, is_clipped = dapo_loss(logprobs, old, engine, advantages, *clips)
+        loss, is_clipped = dapo_loss(logprobs, old[0] if old else logprobs.detach(), engine, advantages, *clips)
         return torch.stack([loss - self._settings.entropy * entropies, is_clipped], dim=1)

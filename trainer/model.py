@@ -62,7 +62,7 @@ class LanguageModel(MegatronModule):
 
     def forward(self, pack: Pack, temperature: float, with_entropy: bool, replay: Replay | None = None) -> Tensor:
         """The last stage gives `[targets, 2]`, log-probability and entropy. The others give their hidden states."""
-        state = PackState.of(pack.lengths, replay)
+        state = PackState.of(pack, replay)
         hidden = self._embed(pack.ids) if self.pre_process else self.decoder.input_tensor
         rotation = None if self.rotary is None else torch.cat(self.rotary(hidden, state.layout.positions[None]))
         hidden = self.decoder(hidden, None, rotary_pos_emb=rotation, packed_seq_params=state)

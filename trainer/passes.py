@@ -24,8 +24,11 @@ from trainer.routing import Replay
 class Outcome:
     values: Tensor
     """The objective's `[targets, 2]`."""
-    routing_disagreement: float | None
-    """Measured only in a pass that replays routes with grad off, since recompute would count each token twice."""
+    logprobs: Tensor
+    disagreements: int = 0
+    """Of the routed (token, layer) pairs, at how many our routers would have chosen other experts."""
+    compared: int = 0
+    """How many such pairs were compared."""
 
 
 class Passes:
@@ -44,12 +47,14 @@ class Passes:
 
     def run(self, samples: Sequence[Sample], objective: Objective, temperature: float, token_budget: int) -> Outcome:
         """With grad on, the factors get the gradient of the mean of the objective's first column."""
+        if not samples:
+            return Outcome(torch.empty(0, 2), torch.empty(0))
         self._route_format.check(samples)  # On every rank, so that they all stop together.
         replays = any(sample.routes for sample in samples)
-        measures = replays and not torch.is_grad_enabled()
+        measures = replays and objective.sees_samples_first
         disagreements = torch.zeros((), dtype=torch.long, device=self._device) if measures else None
         packs = pack_samples(samples, token_budget, self._layout.dp, self._layout.tp)[self._place.dp :: self._layout.dp]
-        values = torch.zeros(sum(len(sample.targets) for sample in samples), 2, device=self._device)
+        values = torch.zeros(sum(len(sample.targets) for sample in samples), 3, device=self._device)
 
         def forward_step(remaining: Iterator[Pack], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             pack = next(remaining).to(self._device)
@@ -58,7 +63,7 @@ class Passes:
             def loss_sum(scores: Tensor) -> tuple[Tensor, Tensor, None]:
                 per_target = objective(pack.target_order, *scores.unbind(1))
                 if self._place.tp == 0:
-                    values[pack.target_order] = per_target.detach()
+                    values[pack.target_order] = torch.cat([per_target, scores[:, :1]], dim=1).detach()
                 # Megatron divides the gradient by the count summed over all micro-batches and ranks.
                 return per_target[:, 0].sum(), torch.tensor(len(per_target), dtype=torch.int), None
 
@@ -77,10 +82,10 @@ class Passes:
         )
         values = sum_over_ranks(values).cpu()
         if disagreements is None:
-            return Outcome(values, None)
+            return Outcome(values[:, :2], values[:, 2])
         # Whatever the layout, each pair is routed on one rank.
         pairs = sum(sample.targets[-1] for sample in samples) * len(self._route_format.layers)
-        return Outcome(values, int(sum_over_ranks(disagreements)) / pairs)
+        return Outcome(values[:, :2], values[:, 2], int(sum_over_ranks(disagreements)), pairs)
 
     def _finalize(self, *args: Any, **kwargs: Any) -> None:
         replicas.sum_over_expert_tensor_ranks(self._factors)

@@ -5,7 +5,7 @@ with the pipeline's schedule and with recompute. Ours travel with the pack, so e
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,8 @@ class Replay:
     """`[tokens / tp]`: how many samples each token stands for. Padding stands for none."""
     disagreements: Tensor | None
     """If given, the routers add to it the (token, layer) pairs at which they would have chosen otherwise."""
+    counted: set[int] = field(default_factory=set)
+    """The layers that have done so. A recomputed layer routes twice."""
 
     @staticmethod
     def of(pack: Pack, form: RouteFormat, stage: range, disagreements: Tensor | None) -> "Replay":
@@ -97,7 +99,8 @@ class ReplayingRouter(TopKRouter):
             score_function=self.score_function,
             precomputed_indices=replay.experts[self.layer_number - 1].long(),
         )
-        if replay.disagreements is not None:
-            _, is_own_choice = super().routing(logits, packed_seq_params=packed_seq_params, **others)
+        if replay.disagreements is not None and self.layer_number not in replay.counted:
+            replay.counted.add(self.layer_number)
+            _, is_own_choice = super().routing(logits.detach(), packed_seq_params=packed_seq_params, **others)
             replay.disagreements.add_(((is_own_choice != is_chosen).any(1) * replay.readers).sum())
         return weights, is_chosen

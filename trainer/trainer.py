@@ -42,6 +42,11 @@ def _whole(ids: Ids) -> Sample:
     return Sample(ids, tuple(range(1, len(ids))))
 
 
+def _gap(logprobs: Tensor, samples: Sequence[Sample]) -> float:
+    sampled = torch.tensor([logprob for sample in samples for logprob in sample.engine_logprobs])
+    return float((logprobs - sampled).abs().mean())
+
+
 class Trainer:
     """All ranks must make the same calls. They get the same results, but only rank 0 gets the adapter's weights."""
 
@@ -159,8 +164,7 @@ class Trainer:
 
     def gap_to_engine(self, samples: Sequence[Sample], temperature: float) -> float:
         """The mean absolute difference from the log-probabilities at which the targets were sampled."""
-        sampled = torch.tensor([logprob for sample in samples for logprob in sample.engine_logprobs])
-        return float((self.logprobs(samples, temperature) - sampled).abs().mean())
+        return _gap(self.logprobs(samples, temperature), samples)
 
     def mean_loss(self, samples: Sequence[Sample]) -> float:
         """SFT's, with no update."""
@@ -181,19 +185,20 @@ class Trainer:
         random.Random(derive_seed(self._seed, "minibatches", step)).shuffle(samples)
         batches = [samples[i :: settings.minibatches] for i in range(min(settings.minibatches, len(samples)))]
         sizes = [sum(len(sample.targets) for sample in batch) for batch in batches]
-        with torch.no_grad():
-            before = self._passes.run(list(itertools.chain(*batches)), CROSS_ENTROPY, temperature, self._token_budget)
-        old = -before.values[:, 0]
+        with torch.no_grad():  # The first update gives its own share of the old log-probabilities.
+            later = self._passes.run(list(itertools.chain(*batches[1:])), CROSS_ENTROPY, temperature, self._token_budget)
 
         outcomes, norms = [], []
-        for batch, batch_old in zip(batches, old.split(sizes), strict=True):
-            objective = DapoObjective(batch, batch_old, settings)
-            loss, clipped = self.accumulate_gradient(batch, objective, temperature)
-            norms.append(self._update(loss, lr))
-            outcomes.append((loss * len(batch_old), clipped * len(batch_old), objective.total_gap))
-        loss, clip_fraction, gap = (sum(column) / len(old) for column in zip(*outcomes, strict=True))
-        grad_norm = sum(norms) / len(norms)
-        return DapoReport(lr, loss, grad_norm, *self.adapter_norms(), clip_fraction, gap, before.routing_disagreement)
+        for batch, old in zip(batches, [None, *later.logprobs.split(sizes[1:])], strict=True):
+            outcome = self._passes.run(batch, DapoObjective(batch, old, settings), temperature, self._token_budget)
+            norms.append(self._update(float(outcome.values[:, 0].mean()), lr))
+            outcomes.append(outcome)
+        loss, clip_fraction = torch.cat([outcome.values for outcome in outcomes]).mean(0).tolist()
+        first = outcomes[0]
+        gap = _gap(torch.cat([first.logprobs, later.logprobs]), list(itertools.chain(*batches)))
+        compared = first.compared + later.compared
+        disagreement = (first.disagreements + later.disagreements) / compared if compared else None
+        return DapoReport(lr, loss, sum(norms) / len(norms), *self.adapter_norms(), clip_fraction, gap, disagreement)
 
     def accumulate_gradient(
         self,
@@ -209,9 +214,7 @@ class Trainer:
     @torch.no_grad()
     def logprobs(self, samples: Sequence[Sample], temperature: float = 1.0, token_budget: int | None = None) -> Tensor:
         """Of every target, in order."""
-        if not samples:
-            return torch.empty(0)
-        return -self._passes.run(samples, CROSS_ENTROPY, temperature, token_budget or self._token_budget).values[:, 0]
+        return self._passes.run(samples, CROSS_ENTROPY, temperature, token_budget or self._token_budget).logprobs
 
     def _update(self, loss: float, lr: float) -> float:
         if not math.isfinite(loss):  # Its gradient can be finite even so.
