@@ -22,7 +22,8 @@ def train_all(folder: Path, seeds: Sequence[int]) -> None:
 def train(folder: Path, name: str, seed: int, *overrides: str) -> None:
     program = "findings.stale_master" if name == "stale-master" else "nibble"
     command = [sys.executable, "-m", program, "train", str(_HERE / "recipes" / f"{name}.yaml"), f"seed={seed}"]
-    variables = os.environ | {"PYTHONPATH": str(_HERE.parent)}  # Ray's actors import the fault from there too.
+    # Ray's actors import the fault from there too.
+    variables = os.environ | {"PYTHONPATH": str(_HERE.parent), "OMP_NUM_THREADS": "1"}
     with (log := folder / f"{name}-{seed}.log").open("a") as file:
         ended = subprocess.run([*command, *overrides], cwd=folder, env=variables, stdout=file, stderr=file)
     if ended.returncode:

@@ -1,12 +1,11 @@
 """A model's LoRA factors, under their Hugging Face names."""
 
-import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Buffer, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +19,7 @@ from policy.lora import Lora
 from policy.names import factor_name, layer_of, target_of
 from policy.seeds import derive_seed
 from policy.settings import AdapterSpec, ModelSettings, Target
+from policy.shards import as_shard, checksum_of, factors_of, parts_of_shard
 
 _CANARY_RMS = 0.5  # What a canary adds to a projection's output, for an input of RMS 1.
 
@@ -101,13 +101,16 @@ class Adapter:
             self._factors[name].copy_(part)
 
     def shards(self) -> Iterator[bytes]:
-        return (as_shard({name: self._factors[name] for name in names}) for names in self.names_by_layer())
+        return map(as_shard, self._layers())
 
-    def load_shards(self, shards: Iterable[bytes], source: str) -> None:
-        self.load({name: value for shard in shards for name, value in safetensors.torch.load(shard).items()}, source)
+    def load_shards(self, shards: Iterable[Buffer], source: str) -> None:
+        self.load({name: value for shard in shards for name, value in factors_of(shard).items()}, source)
 
     def checksum(self) -> str:
-        return checksum_of(self.shards())
+        return checksum_of(part for layer in self._layers() for part in parts_of_shard(layer))
+
+    def _layers(self) -> Iterator[Mapping[str, Tensor]]:
+        return ({name: self._factors[name] for name in names} for names in self.names_by_layer())
 
     def disabled(self) -> AbstractContextManager[None]:
         return self.scaled(0.0)
@@ -140,24 +143,11 @@ class Adapter:
                 raise InputError(f"{source}: {name} is {list(tensor.shape)}, not {list(self.shapes[name])}: {mend}")
             if not tensor.is_floating_point() or tensor.element_size() < 2:
                 raise InputError(f"{source}: {name} is {tensor.dtype}: use an adapter in bf16, fp16 or fp32")
-            if not (part := tensor[cut]).isfinite().all():
+            if not all(map(math.isfinite, (part := tensor[cut]).detach().aminmax())):  # Far faster than isfinite.
                 raise InputError(f"{source}: {name} holds NaN or infinity: use an earlier copy")
             if (twin := self.twins.get(name)) and not torch.equal(part, tensors[twin][cut]):
                 raise InputError(f"{source}: {name} differs from {twin}: routed gate and up must share one A")
             yield name, part
-
-
-def as_shard(layer: Mapping[str, Tensor]) -> bytes:
-    """A layer's factors as safetensors."""
-    return safetensors.torch.save({name: factor.detach().to("cpu", copy=True) for name, factor in layer.items()})
-
-
-def checksum_of(shards: Iterable[bytes], send: Callable[[bytes], object] = len) -> str:
-    digest = hashlib.sha256()
-    for shard in shards:
-        digest.update(shard)
-        send(shard)
-    return digest.hexdigest()
 
 
 def check_stored(base: Base, folder: Path) -> None:

@@ -1,12 +1,15 @@
 """A layer's routed experts: frozen SwiGLU MLPs with optional LoRA."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from policy.kernels import cpu
 from policy.lora import Lora
 from policy.names import PROJECTIONS
-from policy.stacks import Stack
+from policy.stacks import FUSED_MAX_ROWS, Stack
 
 
 class RoutedExperts(nn.Module):
@@ -25,6 +28,11 @@ class RoutedExperts(nn.Module):
         self.loras[str(PROJECTIONS.index(projection))] = lora
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if projections := self._fusable(hidden_states, top_k_index, top_k_weights):
+            rows = hidden_states.new_empty(*top_k_index.shape, hidden_states.shape[1], dtype=torch.float32)
+            inputs = hidden_states.float().contiguous(), top_k_index, top_k_weights.float().contiguous()
+            cpu.run_experts(projections, *inputs, rows)
+            return rows.sum(1).to(hidden_states.dtype)
         choices = top_k_index.flatten()  # [tokens * top_k]
         order = choices.argsort(stable=True)
         tokens = order // top_k_index.shape[1]
@@ -37,6 +45,22 @@ class RoutedExperts(nn.Module):
         """`rows` is `[sum(counts), hidden]`, sorted by expert; `weights` has the router's weight for each."""
         inner = F.silu(self._project(0, rows, counts)) * self._project(1, rows, counts)
         return self._project(2, (inner * weights[:, None]).to(rows.dtype), counts)
+
+    def _fusable(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> list[cpu.Matrices]:
+        """Each projection's W, A and B, if one call of the CPU kernel should run the layer."""
+        is_few = 0 < choices.numel() <= FUSED_MAX_ROWS * self.num_experts
+        if torch.is_grad_enabled() or not (is_few and hidden.is_cpu and weights.is_cpu):
+            return []
+        found: list[cpu.Matrices] = []
+        stacks: Any = self.stacks
+        loras: Any = dict(self.loras.items())
+        for index, stack in enumerate(stacks):
+            own = stack.matrices(), *(lora.matrices() if (lora := loras.get(str(index))) else ())
+            if not (stack.uses_cpu_kernels and all(one.is_fusable for one in own)):
+                return []
+            found += (*own, *cpu.NO_LORA)[:3]
+        fits = hidden.shape == (len(choices), found[0].n_in) and weights.shape == choices.shape
+        return found if fits else []  # The kernel checks no bounds, and the other path says what is wrong.
 
     def _project(self, index: int, rows: Tensor, counts: list[int]) -> Tensor:
         result = self.stacks[index](rows, counts)

@@ -92,6 +92,15 @@ def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
 
 def stream_tensors(path: Path, shapes: Mapping[str, Shape], dtype: Any, tensors: Iterable[tuple[str, Any]]) -> None:
     """Write safetensors as they come, in the order of `shapes`. The library would need them all at once."""
+    with path.open("wb") as file:
+        file.write(tensors_header(shapes, dtype))
+        for (name, shape), (given, tensor) in zip(shapes.items(), tensors, strict=True):
+            assert (given, tensor.shape, tensor.dtype) == (name, shape, dtype)
+            file.write(bytes_of(tensor))
+
+
+def tensors_header(shapes: Mapping[str, Shape], dtype: Any) -> bytes:
+    """What safetensors puts before the tensors' bytes."""
     import torch
 
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -101,11 +110,13 @@ def stream_tensors(path: Path, shapes: Mapping[str, Shape], dtype: Any, tensors:
         header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for (name, shape), (given, tensor) in zip(shapes.items(), tensors, strict=True):
-            assert (given, tensor.shape, tensor.dtype) == (name, shape, dtype)
-            file.write(tensor.detach().flatten().contiguous().view(torch.uint8).numpy())
+    return len(text).to_bytes(8, "little") + text
+
+
+def bytes_of(tensor: Any) -> memoryview:
+    import torch
+
+    return tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
 
 
 def flush_to_disk(path: Path) -> None:

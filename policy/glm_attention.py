@@ -118,7 +118,9 @@ class ChunkedIndexer(stock.GlmMoeDsaIndexer):
         if batches[0].keys.shape[1] <= self.index_topk:
             return None
         queries = _rotate(self.wq_b(query_latent).unflatten(2, (self.n_heads, -1)), rotation).flatten(0, 1)
-        weights = self.weights_proj(hidden.to(self.weights_proj.weight.dtype)).flatten(0, 1)
+        weights = self.weights_proj(
+            hidden.to(torch.promote_types(hidden.dtype, self.weights_proj.weight.dtype))
+        ).flatten(0, 1)
         return [
             select_in(
                 batch, queries, unpadded if counts.ndim == 2 else take(keys[0], batch.keys), weights, self.index_topk

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from policy.kernels import cpu
 from policy.kernels.grouped_linear import grouped_linear
 
 
@@ -32,6 +33,10 @@ class Lora(nn.Module):
 
     def expand(self, shrunk: Tensor) -> Tensor:
         return F.linear(shrunk, _cast(self.b, shrunk.dtype))
+
+    def matrices(self) -> tuple[cpu.Matrices, cpu.Matrices]:
+        """A and B, as the CPU kernels read them."""
+        return cpu.Matrices.of(self.a, self.scale), cpu.Matrices.of(self.b)
 
     def delta(self, dtype: torch.dtype) -> Tensor:
         """What the term adds to the weight matrix."""

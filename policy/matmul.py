@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from policy.base import Base
 from policy.cuts import Cut, shape_of
 from policy.errors import InputError
-from policy.kernels.check import check_lora, check_product
+from policy.kernels.avx2 import GROUP
+from policy.kernels.check import check_layer, check_lora, check_product
 from policy.kernels.cpu import Span
 from policy.stacks import NUMBA, PORTABLE, Matmul, PackedStack
 
@@ -38,6 +39,8 @@ def checked_matmul(
     if form and matmul is not PORTABLE:
         for matrix in packed:
             _check(matmul, form, matrix, dtype, device)
+        if matmul is NUMBA and packed and not any(side % GROUP for side in packed[0]):
+            check_layer(matmul, form, packed[0])
     for matrix in sorted(set(stacks.values())):
         check_lora(matrix, dtype, device)
     return _checking(matmul) if device.type == "cuda" and matmul is not PORTABLE else matmul
@@ -123,5 +126,5 @@ def _import(kernel: str, library: str, mend: str) -> ModuleType:
 
 TRITON = Matmul("triton", _with_triton)
 TRANSFORMER_ENGINE = Matmul("transformer_engine", _with_transformer_engine, rounds_rows=True)
-AUTO = Matmul("auto", _by_device)
+AUTO = Matmul("auto", _by_device, uses_cpu_kernels=True)
 """For a model that its user may move: Numba on a CPU, and Triton on a GPU, where it is checked at first use."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from policy.adapter import Adapter
 from policy.base import Base
+from policy.cpu_linear import CpuLinear
 from policy.experts import RoutedExperts
 from policy.glm_attention import use_sparse_core
 from policy.skeleton import empty_model, expert_modules
@@ -43,7 +44,8 @@ def attach_adapter(model: nn.Module, adapter: Adapter) -> None:
         else:  # It stays an nn.Linear under its own name, for other libraries to find.
             linear = parent.get_submodule(child)
             linear.lora = lora
-            linear.register_forward_hook(_add_lora)
+            if not isinstance(linear, CpuLinear):
+                linear.register_forward_hook(_add_lora)
 
 
 def _add_lora(linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:

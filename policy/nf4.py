@@ -68,6 +68,5 @@ class Nf4Stack(PackedStack):
     def parts(self) -> tuple[Tensor, ...]:
         return self.codes, self.absmax_bits.view(torch.float32)
 
-    def _packed(self) -> cpu.Packed:
-        absmax = self.absmax_bits.numpy().view(np.float32)
-        return cpu.Packed(self.shape, self.codes.numpy().ravel(), absmax.ravel(), np.ones(len(absmax), np.float32))
+    def matrices(self) -> cpu.Matrices:
+        return self._packed(cpu.NF4, self.codes, self.absmax_bits)

@@ -80,6 +80,5 @@ class Nvfp4Stack(PackedStack):
     def parts(self) -> tuple[Tensor, ...]:
         return self.codes, self.scales, self.global_scale_bits.view(torch.float32)
 
-    def _packed(self) -> cpu.Packed:
-        global_scales = self.global_scale_bits.numpy().view("float32")
-        return cpu.Packed(self.shape, self.codes.numpy().ravel(), self.scales.numpy().ravel(), global_scales)
+    def matrices(self) -> cpu.Matrices:
+        return self._packed(cpu.NVFP4, self.codes, self.scales, self.global_scale_bits)

@@ -26,6 +26,14 @@ class Stack(nn.Module, ABC):
     def matrix(self, expert: int) -> Tensor:
         """One expert's weights, fp32 `[out, in]`, in plain torch on the stack's device."""
 
+    @abstractmethod
+    def matrices(self) -> cpu.Matrices:
+        """The buffers as the CPU kernels read them, with no copy. Their kind is absent where those cannot."""
+
+    @property
+    def uses_cpu_kernels(self) -> bool:
+        return True
+
     def forward(self, rows: Tensor, counts: list[int]) -> Tensor:
         """Multiply `[sum(counts), in]` rows, sorted by expert, each by its expert's matrix."""
         return _Product.apply(rows, self, counts)
@@ -64,6 +72,9 @@ class DenseStack(Stack):
     def matrix(self, expert: int) -> Tensor:
         return self.weights[expert].float()
 
+    def matrices(self) -> cpu.Matrices:
+        return cpu.Matrices.of(self.weights)
+
     def _operand(self, expert: int) -> Tensor:
         return self.weights[expert]
 
@@ -77,6 +88,8 @@ class Matmul:
     """Takes the stack, the rows, a span for each expert that has any, and `transpose`."""
     rounds_rows: bool = False
     """Whether the forward product rounds its rows to NVFP4."""
+    uses_cpu_kernels: bool = False
+    """Whether, on a CPU and with no gradient, a whole layer may run in one call of those."""
 
 
 class PackedStack(Stack):
@@ -90,9 +103,14 @@ class PackedStack(Stack):
     def parts(self) -> tuple[Tensor, ...]:
         """Views of the codes, the block scales and, if the format has them, the global scales."""
 
-    @abstractmethod
-    def _packed(self) -> cpu.Packed:
-        """The buffers as the CPU kernels read them, with no copy of the weights."""
+    @property
+    def uses_cpu_kernels(self) -> bool:
+        return (self.matmul or NUMBA).uses_cpu_kernels
+
+    def _packed(self, kind: int, *buffers: Tensor) -> cpu.Matrices:
+        if not all(buffer.is_cpu and buffer.is_contiguous() for buffer in buffers):
+            return cpu.Matrices()
+        return cpu.Matrices(kind, *self.shape, *[buffer.data_ptr() for buffer in buffers])
 
     def _product(self, rows: Tensor, spans: list[Span], transpose: bool) -> Tensor:
         return (self.matmul or (NUMBA if rows.is_cpu else PORTABLE)).product(self, rows, spans, transpose)
@@ -103,24 +121,28 @@ def _portably(stack: PackedStack, rows: Tensor, spans: list[Span], transpose: bo
 
 
 def _with_numba(stack: PackedStack, rows: Tensor, spans: list[Span], transpose: bool) -> Tensor:
-    packed, source = stack._packed(), rows.float().contiguous()
+    packed, source = stack.matrices(), rows.float().contiguous()
+    if not (packed.kind and rows.is_cpu):
+        raise ValueError(
+            f"cannot multiply rows on {rows.device} by these experts: expected both on the CPU, contiguous"
+        )
     limit = FUSED_MAX_ROWS if transpose and packed.is_fusable else 0
     few = [span for span in spans if span[2] - span[1] <= limit]
     many = [span for span in spans if span[2] - span[1] > limit]
     scratch = source.new_empty(stack.shape[1:] if many else 0)
 
     def decode(expert: int) -> Tensor:
-        cpu.dequantize(packed, expert, scratch.numpy())
+        cpu.dequantize(packed, expert, scratch)
         return scratch
 
     result = _multiply_each(stack, source, many, transpose, decode)
     if few:
-        cpu.fused_multiply(packed, few, source.numpy(), result.numpy())
+        cpu.fused_multiply((packed, *cpu.NO_LORA), few, source, result)
     return result.to(rows.dtype)
 
 
 PORTABLE = Matmul("portable", _portably)
-NUMBA = Matmul("numba", _with_numba)
+NUMBA = Matmul("numba", _with_numba, uses_cpu_kernels=True)
 
 
 def _multiply_each(

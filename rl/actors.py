@@ -10,13 +10,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import ray
 
 from policy.errors import CheckFailed, InputError
 from policy.messages import AdapterVersion
 from policy.settings import ModelSettings
 from rl.placement import Slot
-from rl.process import prepare_model_process
+from rl.process import prepare_model_process, use_threads
 from rl.shadowing import check_imports
 from rollout.engine import Aborted, EngineDown
 from rollout.fleet import on_replica
@@ -36,7 +37,13 @@ class Host:
     _object: Any = None
 
     def build(
-        self, stored: Path, borrowed_gpus: Sequence[str], dotted_name: str, model: ModelSettings, *args: Any
+        self,
+        stored: Path,
+        borrowed_gpus: Sequence[str],
+        threads: int,
+        dotted_name: str,
+        model: ModelSettings,
+        *args: Any,
     ) -> None:
         """`stored` is something in `run_dir`, which this node must be able to see."""
         if not stored.exists():
@@ -49,6 +56,7 @@ class Host:
         sys.stdout = sys.stderr  # Ray forwards both, and the driver's stdout is for results.
         if borrowed_gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(borrowed_gpus)
+        use_threads(threads)
         prepare_model_process(use_gpu := bool(borrowed_gpus or self.gpus()))
         if use_gpu and not importlib.import_module("torch").cuda.is_available():
             raise InputError(f"torch cannot use the GPU of {platform.node()}: mend its driver, or set model.device=cpu")
@@ -69,7 +77,11 @@ class Host:
     def put_adapter(self, name: str) -> tuple[Any, list[Any]]:
         """The adapter goes into the object store from here, a layer at a time, and the driver sees only references."""
         references: list[Any] = []
-        return self._object.describe_adapter(name, lambda shard: references.append(ray.put(shard))), references
+
+        def send(shard: bytes) -> None:
+            references.append(ray.put(np.frombuffer(shard, np.uint8)))  # An array is read in place, unlike bytes.
+
+        return self._object.describe_adapter(name, send), references
 
     def get_shards(self, version: Any, references: list[Any]) -> Any:
         try:
@@ -124,10 +136,10 @@ class RemoteTrainer:
         on_one_node = len({slot.node for slot in self._slots}) == 1
         self._actors = list(map(_host, self._slots))
         self._placed, self.starting = [actor.gpus.remote() for actor in self._actors], []
-        for rank, actor in enumerate(self._actors):
+        for rank, (actor, slot) in enumerate(zip(self._actors, self._slots, strict=True)):
             self._life.callback(ray.kill, actor)
             arguments = model, *self._arguments, Peers(rank, meeting / "file", on_one_node)
-            self.starting.append(actor.build.remote(meeting, (), self.rank_class, *arguments))
+            self.starting.append(actor.build.remote(meeting, (), slot.threads, self.rank_class, *arguments))
 
     def restart(self, model: ModelSettings) -> None:
         """All ranks, since those that live are waiting for the dead one."""
@@ -176,7 +188,8 @@ class RemoteWorker:
     def __init__(self, name: str, slot: Slot, stored: Path, settings: RolloutSettings, *args: Any) -> None:
         self.name, self._options, self._has_server = name, settings.sglang, settings.engine == "sglang"
         self._actor = _host(slot, self._options.concurrency + _SPARE_THREADS if self._has_server else 1)
-        self.starting = [self._actor.build.remote(stored, slot.borrowed_gpus, "rollout.worker.RolloutWorker", *args)]
+        arguments = stored, slot.borrowed_gpus, slot.threads, "rollout.worker.RolloutWorker", *args
+        self.starting = [self._actor.build.remote(*arguments)]
 
     def __getattr__(self, method: str) -> Any:
         return lambda *args: self._result(self._actor.call.remote(method, args))

@@ -30,6 +30,8 @@ class Slot:
     """For Ray's actor."""
     borrowed_gpus: tuple[str, ...] = ()
     """GPUs that it uses although Ray has given them to the trainer."""
+    threads: int = 1
+    """For torch."""
 
 
 @dataclass(frozen=True)

@@ -14,3 +14,10 @@ def prepare_model_process(use_gpu: bool = False) -> None:
     logging.getLogger("torch.utils.cpp_extension").addFilter(
         lambda record: "No CUDA runtime" not in record.getMessage()
     )
+
+
+def use_threads(threads: int) -> None:
+    """Call before torch is imported."""
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    # By default a waiting thread spins for milliseconds, on a core that another actor or an emulator may need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")

@@ -13,6 +13,7 @@ from rl.placement import Slot, beside_trainer, placement
 from rl.plan import make_plan
 from rl.run_folder import RunFolder
 from rl.schema import Recipe
+from rl.threads import with_threads
 from rollout.rollouts import Rollouts
 from rollout.settings import RolloutSettings
 from rollout.sglang.servable import check_servable
@@ -32,6 +33,7 @@ def start_actors(
     stack.enter_context(ray_cluster())
     replicas = settings.replicas if recipe.plays and not colocates else 0
     places = stack.enter_context(placement(model.device, recipe.trainer.ranks, replicas, _server_gpus(recipe)))
+    places = with_threads(places, settings)
     log.info(
         f"loading {model.base}, on {'GPUs' if places.device == 'cuda' else 'the CPU'}, with {recipe.trainer.layout}"
     )
@@ -60,6 +62,7 @@ def start_engines(stack: ExitStack, recipe: Recipe, stored: Path) -> Rollouts:
     recipe = recipe.model_copy(update={"rollout": settings})
     stack.enter_context(ray_cluster())
     places = stack.enter_context(placement(recipe.model.device, 0, settings.replicas, _server_gpus(recipe)))
+    places = with_threads(places, settings)
     rollouts = _start_rollouts(stack, _engine_launcher(recipe, places.device, stored, None), places.rollouts, settings)
     wait_until_started(*rollouts.workers)
     return rollouts

@@ -1,6 +1,6 @@
 """The engine that runs in the rollout actor: transformers' model on our kernels."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Buffer, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from policy.adapter import Adapter
 from policy.adapter_files import read_adapter
 from policy.base import Base
+from policy.cpu_linear import use_cpu_linears
 from policy.devices import model_device, precision_of
 from policy.errors import CheckFailed, Collapsed
 from policy.matmul import checked_matmul, use_matmul
@@ -40,10 +41,12 @@ class EmbeddedEngine:
         self.adapter = Adapter.of(base, settings, precision.adapter)
         self.model = load_model(base, precision.activations, lambda name: self.device)
         use_matmul(self.model, matmul)
+        if matmul.uses_cpu_kernels and not self.is_bf16:
+            use_cpu_linears(self.model)
         attach_adapter(self.model, self.adapter)
         self._loaded: str | None = None
 
-    def load_adapter(self, name: str, shards: Iterable[bytes]) -> str:
+    def load_adapter(self, name: str, shards: Iterable[Buffer]) -> str:
         self.adapter.load_shards(shards, f"adapter {name}")
         self._loaded = name
         return self.adapter.checksum()

@@ -1,6 +1,6 @@
 """What an engine must do. It sees token ids, never text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Buffer, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -55,7 +55,7 @@ class Engine(Protocol):
     def score(self, ids: Ids, adapter: str | None) -> list[float]:
         """The log-probability of every token after the first, at temperature 1."""
 
-    def load_adapter(self, name: str, shards: Iterable[bytes]) -> str:
+    def load_adapter(self, name: str, shards: Iterable[Buffer]) -> str:
         """Returns the checksum of what the engine now holds."""
 
     def load_stored(self, folder: Path) -> None:

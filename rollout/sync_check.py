@@ -1,6 +1,6 @@
 """Proving that an engine applies the trainer's adapter."""
 
-from collections.abc import Iterable
+from collections.abc import Buffer, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -47,7 +47,7 @@ class Prover:
         self._scored: dict[int, tuple[str, str, np.ndarray]] = {}
         self._jitter = 0.0
 
-    def load_and_prove(self, version: AdapterVersion, shards: Iterable[bytes]) -> SyncReport:
+    def load_and_prove(self, version: AdapterVersion, shards: Iterable[Buffer]) -> SyncReport:
         checksum = self._engine.load_adapter(version.name, shards)
         if checksum != version.checksum:
             raise CheckFailed(

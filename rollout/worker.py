@@ -1,6 +1,6 @@
 """One rollout replica: an engine, and the environments that it plays."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Buffer, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class RolloutWorker:
         self._prover, self._aborts = Prover(self.engine), 0
         self._proved: str | None = None
 
-    def receive(self, version: AdapterVersion, shards: Iterable[bytes]) -> SyncReport:
+    def receive(self, version: AdapterVersion, shards: Iterable[Buffer]) -> SyncReport:
         """Call it once the last episode of the version before has ended."""
         self._proved = None
         report = self._prover.load_and_prove(version, shards)

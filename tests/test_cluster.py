@@ -253,7 +253,7 @@ with ray_cluster():
         Path(sys.argv[1]).touch()
         for host in map(actors._host, places.rollouts):
             try:
-                actors.wait_for([host.build.remote(Path("/"), (), "builtins.repr", ModelSettings(base="tiny-glm"))])
+                actors.wait_for([host.build.remote(Path("/"), (), 1, "builtins.repr", ModelSettings(base="tiny-glm"))])
             except InputError as error:
                 print(error)
 """

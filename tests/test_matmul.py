@@ -22,7 +22,7 @@ from policy.matmul import checked_matmul, use_matmul
 from policy.names import PROJECTIONS
 from policy.prepare import prepare_base
 from policy.settings import ModelSettings
-from policy.stacks import NUMBA, PORTABLE, Matmul
+from policy.stacks import NUMBA, PORTABLE, Matmul, PackedStack
 
 CPU = torch.device("cpu")
 
@@ -136,6 +136,7 @@ def as_on_a_gpu(monkeypatch):
     def install(kernel):
         monkeypatch.setattr(matmul, "TRITON", kernel)
         monkeypatch.setattr(matmul, "_choose", lambda *unused: kernel)
+        monkeypatch.setattr(PackedStack, "uses_cpu_kernels", False)
 
     return install
 

@@ -22,7 +22,7 @@ from tests.ranks import on_ranks
 from tests.stock_models import make_stock, with_peft
 from trainer import vocabulary
 from trainer.layout import Layout
-from trainer.trainer import PROBE_TOKENS
+from trainer.probing import PROBE_TOKENS
 
 GB = 10**9
 TOKEN_BYTES = 78 * (512 + 64) * 2 + 21 * (128 + 4)  # In SGLang's cache: bf16 latents, and FP8 index keys with a scale.
@@ -207,7 +207,7 @@ def test_the_chunk_sizes_are_those_of_the_code():
         assert activations.ATTENTION_CHUNK_BYTES[on_gpu] == working_bytes(device)
         assert activations.LOGITS_AT_ONCE[on_gpu] == vocabulary.LOGITS_AT_ONCE[device]
     assert (engines.MAX_BATCH, engines.MAX_PREFILL_TOKENS) == (embedded.MAX_BATCH, embedded.MAX_PREFILL_TOKENS)
-    assert colocation.PROBE_TOKENS == PROBE_TOKENS
+    assert colocation.PROBE_TOKENS == 2 * PROBE_TOKENS
 
 
 def held_bytes(peers, settings, layout):

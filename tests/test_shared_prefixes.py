@@ -86,7 +86,9 @@ def test_every_target_is_predicted_from_exactly_its_own_tokens(seed):
         layout, contexts = PackLayout.of(pack.lengths, pack.parents), {}
         for batch in layout.sequences:
             for queries, keys, seen in zip(batch.queries.tolist(), batch.keys, batch.seen.tolist(), strict=True):
-                contexts |= {row: pack.ids[keys[:count]].tolist() for row, count in zip(queries, seen, strict=True) if count}
+                contexts |= {
+                    row: pack.ids[keys[:count]].tolist() for row, count in zip(queries, seen, strict=True) if count
+                }
         assert [len(contexts[row]) - 1 for row in range(len(pack.ids))] == layout.positions.tolist()
         for row, token, place in zip(pack.rows[pack.target_rows], pack.target_ids, pack.target_order, strict=True):
             found[int(place)] = (*contexts[int(row)], int(token))

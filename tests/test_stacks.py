@@ -190,13 +190,14 @@ def test_few_rows_decode_nothing_and_many_decode_only_routed_experts(monkeypatch
 
 def test_a_processor_without_avx2_gets_the_portable_kernel(tmp_path):
     script = """
-import numpy as np
+import torch
 from policy.kernels import cpu
-y = np.zeros((1, 1), np.float32)
-for byte, scales in [(0x22, np.uint8([0x38] * 4)), (0xFF, np.float32([1]))]:  # Each format's 1.
-    packed = cpu.Packed((1, 1, 64), np.full(32, byte, np.uint8), scales, np.float32([1]))
-    cpu.fused_multiply(packed, [(0, 0, 1)], np.ones((1, 64), np.float32), y)
-    print(cpu.HAS_VECTOR_PATH, y.item())"""
+from policy.nf4 import Nf4Stack
+from policy.nvfp4 import Nvfp4Stack
+full = lambda byte, *shape: torch.full(shape, byte, dtype=torch.uint8)
+nvfp4 = Nvfp4Stack(full(0x22, 1, 1, 32), full(0x38, 1, 1, 4), torch.ones(1))  # Each format's 1.
+for stack in nvfp4, Nf4Stack(full(0xFF, 1, 32), torch.ones(1, 1), (1, 64)):
+    print(cpu.HAS_VECTOR_PATH, stack(torch.ones(1, 64), [1]).item())"""
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "False 64.0\n" * 2
 

@@ -28,7 +28,9 @@ class PackState(PackedSeqParams):
     def of(pack: Pack, replay: Replay | None) -> "PackState":
         """To Megatron the pack is one sequence. Only `layout` knows its samples."""
         tokens, bounds = len(pack.ids), pack.ids.new_tensor([0, len(pack.ids)], dtype=torch.int32)
-        sizes: dict[str, Any] = dict(cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=tokens, max_seqlen_kv=tokens)
+        sizes: dict[str, Any] = dict(
+            cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=tokens, max_seqlen_kv=tokens
+        )
         return PackState(qkv_format="thd", **sizes, layout=PackLayout.of(pack.lengths, pack.parents), replay=replay)
 
 

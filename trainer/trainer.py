@@ -11,18 +11,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from policy.adapter import Adapter, as_shard, checksum_of
+from policy.adapter import Adapter
 from policy.adapter_files import read_adapter, write_adapter
 from policy.base import Base
 from policy.devices import model_device, precision_of
 from policy.errors import CheckFailed, Collapsed
 from policy.files import stream_tensors, tensor_file
 from policy.matmul import checked_matmul, use_matmul
-from policy.messages import AdapterVersion, Ids, Probe, Sample
+from policy.messages import AdapterVersion, Ids, Sample
 from policy.names import target_of
 from policy.prepare import prepare_base
 from policy.seeds import derive_seed
 from policy.settings import ModelSettings, Target
+from policy.shards import as_shard, checksum_of
 from trainer.gathering import gather_layers
 from trainer.layout import Divisible, Peers
 from trainer.loading import fill_model
@@ -30,16 +31,11 @@ from trainer.losses import CROSS_ENTROPY, DapoObjective, Objective
 from trainer.model import LanguageModel
 from trainer.optimizer import STATE, Optimizer
 from trainer.passes import Passes
+from trainer.probing import PROBE_TOKENS, Prober, every_token
 from trainer.process_group import join
 from trainer.replicas import mark_factors
 from trainer.reports import DapoReport, StepReport
 from trainer.settings import DapoUpdateSettings, StageSettings, TrainerSettings
-
-PROBE_TOKENS = 48
-
-
-def _whole(ids: Ids) -> Sample:
-    return Sample(ids, tuple(range(1, len(ids))))
 
 
 def _gap(logprobs: Tensor, samples: Sequence[Sample]) -> float:
@@ -66,7 +62,7 @@ class Trainer:
         fill_model(self.model, base, self.adapter, self._device)
         use_matmul(self.model, matmul)
         self._passes = Passes(self.model, settings.layout, self._device)
-        self._probe_ids = tuple(derive_seed("probe", i) % base.config.vocab_size for i in range(PROBE_TOKENS))
+        self._prober = Prober(self.adapter, self._passes, base.config.vocab_size, precision.activations, self._device)
         self.start_stage(StageSettings())
         self.load_first_adapter()
 
@@ -96,15 +92,15 @@ class Trainer:
 
     def check_gradients(self) -> None:
         """Show that every factor is wired to the loss. Call with a canary loaded: a zero B hides its A."""
-        self.accumulate_gradient([_whole(self._probe_ids)], token_budget=PROBE_TOKENS)
+        self.accumulate_gradient([every_token(self._prober.ids)], token_budget=PROBE_TOKENS)
         for name, square in self.optimizer.squared_norms("gradient").items():
             if not square:
                 raise CheckFailed(f"{name} gets no gradient, so it would never learn: leave out its LoRA target")
 
     def gathered(self, kind: str) -> Iterator[dict[str, Tensor]]:
         """A layer at a time, the whole of `weight`, `gradient`, `master`, `exp_avg` or `exp_avg_sq`."""
-        for layer in gather_layers(self.adapter, self.optimizer.pieces(kind), self._device):
-            yield {name: value.to(self.adapter.dtype) if kind == "weight" else value for name, value in layer.items()}
+        dtype = self.adapter.dtype if kind == "weight" else torch.float32
+        return gather_layers(self.adapter, self.optimizer.pieces(kind), dtype, self._device)
 
     def save(self, folder: Path) -> None:
         shapes, steps = self.adapter.shapes, torch.tensor(float(self.optimizer.steps))
@@ -135,31 +131,19 @@ class Trainer:
 
     def describe_adapter(self, name: str, send: Callable[[bytes], object] = len) -> AdapterVersion:
         """Each shard goes to `send` on its way into the checksum."""
-        probes = self._probe(self._probe_ids), self._probe(self._probe_ids[::-1])
+        probes = self._prober.probes()
         return AdapterVersion(name, checksum_of(self.adapter_shards(), send), *probes)
-
-    def _probe(self, ids: Ids) -> Probe:
-        def scored(scale: float) -> Tensor:
-            with self.adapter.scaled(scale):
-                return self.logprobs([_whole(ids)], token_budget=PROBE_TOKENS)
-
-        base, adapted = scored(0.0), scored(1.0)
-        # An engine can round the base exactly as we do, and the adapter otherwise. One ulp of scale shows by how much.
-        is_bf16 = self.computes_in_bf16()
-        moved = (scored(1 + 2**-7) - adapted).abs() if is_bf16 else torch.zeros(1)
-        jitter = float((scored(1.0) - adapted).abs().mean()) if self._device.type != "cpu" else 0.0
-        scores = tuple(base.tolist()), tuple(adapted.tolist())
-        return Probe(ids, *scores, float(moved.mean()), jitter, is_bf16, float(moved.median()))
 
     def computes_in_bf16(self) -> bool:
         return self.model.config.params_dtype == torch.bfloat16
 
     def adapter_shards(self) -> Iterator[bytes]:
-        return map(as_shard, self.gathered("weight"))
+        is_whole = torch.distributed.get_world_size() == 1
+        return self.adapter.shards() if is_whole else map(as_shard, self.gathered("weight"))
 
     def score(self, sequences: Sequence[Ids]) -> list[list[float]]:
         """The log-probability of every token after the first."""
-        flat = self.logprobs([_whole(ids) for ids in sequences if len(ids) > 1])
+        flat = self.logprobs([every_token(ids) for ids in sequences if len(ids) > 1])
         return [part.tolist() for part in flat.split([len(ids) - 1 for ids in sequences])]
 
     def gap_to_engine(self, samples: Sequence[Sample], temperature: float) -> float:
@@ -186,7 +170,9 @@ class Trainer:
         batches = [samples[i :: settings.minibatches] for i in range(min(settings.minibatches, len(samples)))]
         sizes = [sum(len(sample.targets) for sample in batch) for batch in batches]
         with torch.no_grad():  # The first update gives its own share of the old log-probabilities.
-            later = self._passes.run(list(itertools.chain(*batches[1:])), CROSS_ENTROPY, temperature, self._token_budget)
+            later = self._passes.run(
+                list(itertools.chain(*batches[1:])), CROSS_ENTROPY, temperature, self._token_budget
+            )
 
         outcomes, norms = [], []
         for batch, old in zip(batches, [None, *later.logprobs.split(sizes[1:])], strict=True):

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from policy import nf4, nvfp4
 from policy.errors import CheckFailed
+from policy.experts import RoutedExperts
 from policy.lora import Lora
+from policy.names import PROJECTIONS
 from policy.stacks import PORTABLE, Matmul, PackedStack
 
 # Kernels treat few rows an expert differently from many. Each case has an expert with none.
@@ -53,6 +55,26 @@ def check_lora(matrix: tuple[int, ...], dtype: torch.dtype, device: torch.device
                 what = f"the grouped LoRA term's {name} for experts {list(matrix)} at rank {rank}"
                 mend = "use another version of torch, or set model.dtype=fp32"
                 _compare(what, ours, theirs, max(_TOLERANCES[dtype], _TF32_TOLERANCE), mend)
+
+
+def check_layer(matmul: Matmul, form: str, matrix: tuple[int, ...]) -> None:
+    """A whole layer with LoRA in one call of the CPU kernel. `matrix` is the shape of its gate."""
+    with _in_isolation(torch.device("cpu")) as generator:
+        experts, shapes = len(_COUNTS[0]), [matrix, matrix, matrix[::-1]]
+        stacks = [random_stack(form, experts, shape, generator) for shape in shapes]
+        layer = RoutedExperts(dict(zip(PROJECTIONS, stacks, strict=True)))
+        for projection, (n_out, n_in) in zip(PROJECTIONS, shapes, strict=True):
+            a, b = (_normal(generator, torch.bfloat16, experts, *shape) for shape in ((4, n_in), (n_out, 4)))
+            layer.attach(projection, Lora(nn.Parameter(a), nn.Parameter(b), 0.1))
+        weights, choices = torch.rand(7, experts, generator=generator).topk(2)
+        hidden, results = _normal(generator, torch.float32, len(choices), matrix[1]), []
+        for each in (matmul, PORTABLE):
+            for stack in stacks:
+                stack.matmul = each
+            with torch.no_grad():
+                results.append(layer(hidden, choices, weights))
+        what = f"the {matmul.name} kernel's layer of {form} experts {list(matrix)}"
+        _compare(what, results[0], results[1], _TOLERANCES[torch.float32], "set model.matmul=portable")
 
 
 def random_stack(form: str, experts: int, matrix: tuple[int, ...], generator: torch.Generator) -> PackedStack:

@@ -1,81 +1,120 @@
-"""Dequantizing and multiplying 4-bit experts on any processor. Arrays are C-contiguous."""
+"""Multiplying by stored weights on any processor, on torch's threads. No result depends on how many there are.
 
-from dataclasses import dataclass
+Tensors are contiguous, and rows are fp32. The callers check the shapes.
+"""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numba import njit
+from torch import Tensor
 
-from policy.kernels import avx2
+from policy.kernels import avx2, tasks
 from policy.kernels.avx2 import GROUP
-from policy.kernels.tables import E2M1_PAIRS, E4M3, NF4_PAIRS
+from policy.kernels.tasks import NF4, NVFP4
+
+__all__ = ["NF4", "NVFP4"]
 
 HAS_VECTOR_PATH = avx2.is_supported()
-_RUN = 64  # Groups that are looked up and then scaled while they are still in the first-level cache.
+FLOAT_KINDS = {torch.float32: tasks.FP32, torch.bfloat16: tasks.BF16}
+_THREAD_WORK = 2**18  # Products, below which waking another thread costs more than it saves.
+_JOB, _MATRICES = struct.Struct("8q"), struct.Struct("7qd")
 
 type Span = tuple[int, int, int]  # An expert, its first row, and the row after its last.
 
 
-@dataclass(frozen=True)
-class Packed:
-    """Experts as the kernels read them: flat, in groups of 16 weights. The dtype of `scales` tells the format."""
+class Matrices(NamedTuple):
+    """Experts as the kernels read them. It holds addresses, so it must not outlive the call that it is made for."""
 
-    shape: tuple[int, int, int]  # experts, out, in
-    codes: np.ndarray
-    scales: np.ndarray  # NVFP4 has an E4M3 byte for each group, and NF4 an fp32 number for every four.
-    global_scales: np.ndarray  # [experts]
+    kind: int = tasks.ABSENT
+    experts: int = 0
+    n_out: int = 0
+    n_in: int = 0
+    values: int = 0
+    scales: int = 0  # NVFP4 has an E4M3 byte for each group of 16 weights, and NF4 an fp32 number for every four.
+    global_scales: int = 0
+    factor: float = 1.0
+
+    @staticmethod
+    def of(weights: Tensor, factor: float = 1.0) -> "Matrices":
+        """`[out, in]` or `[experts, out, in]`. Weights that the kernels cannot read give an absent kind."""
+        if not (weights.is_cpu and weights.is_contiguous() and (kind := FLOAT_KINDS.get(weights.dtype))):
+            return Matrices()
+        experts, n_out, n_in = (1, *weights.shape)[-3:]
+        return Matrices(kind, experts, n_out, n_in, weights.data_ptr(), 0, 0, factor)
 
     @property
     def is_fusable(self) -> bool:
-        return self.shape[2] % GROUP == 0
+        return self.n_in % GROUP == 0 if self.kind in (NVFP4, NF4) else self.kind != tasks.ABSENT
 
 
-def dequantize(packed: Packed, expert: int, out: np.ndarray) -> None:
-    """Decode one expert into `out`, fp32 `[out, in]`."""
-    first = expert * out.size // GROUP
-    _decode_groups(packed.codes, packed.scales, packed.global_scales[expert], first, out.reshape(-1))
+NO_LORA = Matrices(), Matrices()
 
 
-def fused_multiply(packed: Packed, spans: list[Span], x: np.ndarray, y: np.ndarray) -> None:
-    """For each span, set `y[start:stop] = x[start:stop] @ W[expert].T`, never holding W. No bound is checked."""
-    weights, table = (packed.codes, packed.scales, packed.global_scales), np.array(spans, np.int64)
-    if HAS_VECTOR_PATH:
-        avx2.multiply(*weights, table, x, y)
-    else:
-        _multiply_portably(*weights, table, x, y)
+def dequantize(packed: Matrices, expert: int, out: Tensor) -> None:
+    """Decode one expert into `out`, `[out, in]`."""
+    _run(tasks.DECODE, out.numel() // GROUP, 4 * GROUP, [packed], np.array([expert]), out, out)
 
 
-@njit(cache=True, nogil=True)
-def _decode_groups(
-    codes: np.ndarray, scales: np.ndarray, global_scale: np.float32, first: int, out: np.ndarray
+def fused_multiply(projection: Sequence[Matrices], spans: list[Span], x: Tensor, y: Tensor) -> None:
+    """For each span, set `y[start:stop] = x[start:stop] @ (W + B A).T`. `projection` is W, A and B."""
+    lines, rows = len(spans) * projection[0].n_out, sum(stop - start for _, start, stop in spans)
+    _run(tasks.MULTIPLY, lines, projection[0].n_in * (1 + rows // len(spans)), projection, np.array(spans), x, y)
+
+
+def run_experts(projections: Sequence[Matrices], x: Tensor, choices: Tensor, weights: Tensor, y: Tensor) -> None:
+    """Set `y`, `[tokens, top_k, hidden]`, to each chosen expert's weighted SwiGLU. Each projection is W, A and B."""
+    gate = projections[0]
+    pairs, spans = _sorted_by_expert(choices.numpy().reshape(-1), gate.experts)
+    work = 3 * gate.n_out * gate.n_in * (1 + len(pairs) // len(spans))
+    routing = pairs.ctypes.data, weights.data_ptr(), choices.shape[1]
+    _run(tasks.RUN_EXPERTS, len(spans), work, projections, spans, x, y, routing)
+
+
+@njit(cache=True)
+def _sorted_by_expert(choices: np.ndarray, experts: int) -> tuple[np.ndarray, np.ndarray]:
+    """The places of `choices` in the order of their experts, and a span of those for each expert that has any."""
+    counts = np.zeros(experts, np.int64)
+    for choice in choices:
+        if not 0 <= choice < experts:
+            raise IndexError("a token was routed to an expert that the layer does not have")
+        counts[choice] += 1
+    spans, places, busy, start = np.empty((experts, 3), np.int64), np.empty(experts, np.int64), 0, 0
+    for expert in range(experts):
+        spans[busy, 0], spans[busy, 1], spans[busy, 2], places[expert] = expert, start, start + counts[expert], start
+        busy, start = busy + (counts[expert] > 0), start + counts[expert]
+    pairs = np.empty(len(choices), np.int64)
+    for pair in range(len(choices)):
+        pairs[places[choices[pair]]] = pair
+        places[choices[pair]] += 1
+    return pairs, spans[:busy]
+
+
+def _run(
+    task: int,
+    count: int,
+    work_each: int,
+    matrices: Sequence[Matrices],
+    spans: np.ndarray,
+    x: Tensor,
+    y: Tensor,
+    routing: tuple[int, int, int] = (0, 0, 1),
 ) -> None:
-    """Fill `out` with the weights from group `first` on."""
-    is_nf4 = scales.itemsize == 4
-    table = NF4_PAIRS if is_nf4 else E2M1_PAIRS
-    for done in range(0, len(out) // GROUP, _RUN):
-        start = first + done
-        source, values = codes[8 * start :], out[GROUP * done : GROUP * (done + _RUN)]
-        pairs = values.view(np.int64)
-        for i in range(len(pairs)):
-            pairs[i] = table[source[i]]
-        for group in range(len(values) // GROUP):
-            at = np.uint64(start + group)  # Unsigned, or Numba's wrap-around stops vectorizing.
-            scale = np.float32(scales[at // np.uint64(4)]) if is_nf4 else E4M3[np.uint8(scales[at])] * global_scale
-            for i in range(GROUP):
-                values[np.uint64(GROUP * group + i)] *= scale
+    header = _JOB.pack(task, HAS_VECTOR_PATH, x.data_ptr(), y.data_ptr(), spans.ctypes.data, *routing)
+    job = header + b"".join([_MATRICES.pack(*one) for one in matrices])
+    if _parallel_for()(0, count, 1 + _THREAD_WORK // work_each, tasks.entry_point().address, job):
+        raise RuntimeError("torch could not run the CPU kernel on its threads: set model.matmul=portable")
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
-def _multiply_portably(
-    codes: np.ndarray, scales: np.ndarray, global_scales: np.ndarray, spans: np.ndarray, x: np.ndarray, y: np.ndarray
-) -> None:
-    n_in, n_out = x.shape[1], y.shape[1]
-    weights = np.empty(n_in, np.float32)
-    for span in range(len(spans)):
-        expert = spans[span, 0]
-        for out in range(n_out):
-            _decode_groups(codes, scales, global_scales[expert], (expert * n_out + out) * n_in // GROUP, weights)
-            for row in range(spans[span, 1], spans[span, 2]):
-                total = np.float32(0)
-                for i in range(n_in):
-                    total += weights[i] * x[row, i]
-                y[row, out] = total
+@functools.cache
+def _parallel_for() -> Any:
+    """From torch's stable C interface. Numba's own threads would fight with torch's, which spin as they wait."""
+    function = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so")).torch_parallel_for
+    function.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
+    return function

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-PROBE_TOKENS = 48
+PROBE_TOKENS = 96
 """The longest pass that the trainer makes while the engine has its cache: the check of a sync."""
 
 

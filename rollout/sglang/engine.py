@@ -3,7 +3,7 @@
 import itertools
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Buffer, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -71,7 +71,7 @@ class SglangEngine:
         """Outside a run. It is kept only if the server fails to start."""
         return Path(tempfile.gettempdir(), f"{self._folder.name}.log")
 
-    def load_adapter(self, name: str, shards: Iterable[bytes]) -> str:
+    def load_adapter(self, name: str, shards: Iterable[Buffer]) -> str:
         return self._versions.load(name, shards)
 
     def load_stored(self, folder: Path) -> None:

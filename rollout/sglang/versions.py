@@ -6,19 +6,20 @@ SGLang answers 200 to names that it drops, and dies of a wrong shape at the next
 import itertools
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Buffer, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import safetensors.torch
+from safetensors import SafetensorError
 from torch import Tensor
 
-from policy.adapter import Adapter, checksum_of
+from policy.adapter import Adapter
 from policy.adapter_export import as_factors, regularized, write_for_sglang, write_sglang_config
 from policy.base import Base
 from policy.cuts import Shape
 from policy.errors import CheckFailed, InputError
 from policy.files import open_tensors
+from policy.shards import checksum_of, factors_of
 from rollout.sglang.client import Client
 
 
@@ -47,7 +48,7 @@ class Versions:
             raise CheckFailed(f"the engine was asked for adapter {name}, but holds {', '.join(self._held) or None}")
         return self._held[name]
 
-    def load(self, name: str, shards: Iterable[bytes]) -> str:
+    def load(self, name: str, shards: Iterable[Buffer]) -> str:
         """Returns the checksum of what the server was given."""
         readable = re.sub(r"[^\w-]", "-", Path(name).name, flags=re.ASCII)
         version = Version(self._folder / f"{next(self._numbers)}-{readable}")
@@ -56,7 +57,7 @@ class Versions:
         try:
             version.folder.mkdir()
             checksum = write(version.folder, name, shards)
-        except (OSError, InputError, safetensors.SafetensorError) as error:
+        except (OSError, InputError, SafetensorError) as error:
             self._on_server()  # A server that has died takes the folder with it, and this says so.
             raise InputError(
                 f"cannot write adapter {name} to {self._folder} ({error}): "
@@ -89,12 +90,12 @@ class Versions:
     def _on_server(self) -> dict[str, str]:
         return {card["id"]: card["root"] for card in self._client.call("/v1/models")["data"]}
 
-    def _write_as_they_are(self, folder: Path, name: str, shards: Iterable[bytes]) -> str:
+    def _write_as_they_are(self, folder: Path, name: str, shards: Iterable[Buffer]) -> str:
         """SGLang reads our shards as they are, so one layer at a time is in memory, and none is decoded."""
         shapes: dict[str, Shape] = {}
         numbers = itertools.count()
 
-        def store(shard: bytes) -> None:
+        def store(shard: Buffer) -> None:
             (path := folder / f"layer-{next(numbers):03d}.safetensors").write_bytes(shard)
             with open_tensors(path) as file:
                 shapes.update({key: tuple(file.get_slice(key).get_shape()) for key in file.keys()})
@@ -104,9 +105,9 @@ class Versions:
         write_sglang_config(folder, self._outline.spec, self._outline.loras, self._base.name)
         return checksum
 
-    def _write_regularized(self, folder: Path, name: str, shards: Iterable[bytes]) -> str:
+    def _write_regularized(self, folder: Path, name: str, shards: Iterable[Buffer]) -> str:
         tensors: dict[str, Tensor] = {}
-        checksum = checksum_of(shards, lambda shard: tensors.update(safetensors.torch.load(shard)))
+        checksum = checksum_of(shards, lambda shard: tensors.update(factors_of(shard)))
         self._check_shapes(name, {key: tuple(tensor.shape) for key, tensor in tensors.items()})
         write_for_sglang(folder, *regularized(self._base, self._outline.spec, as_factors(tensors)), self._base.name)
         return checksum
