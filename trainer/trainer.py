@@ -165,6 +165,7 @@ class Trainer:
         lr = settings.lr_at(step)
         if not samples:
             return DapoReport(lr, 0.0, 0.0, *self.adapter_norms(), clip_fraction=0.0, logprob_gap=None)
+        self.model.route_format.check(samples)  # Each minibatch may be right by itself, and unlike the others.
         samples = list(samples)
         random.Random(derive_seed(self._seed, "minibatches", step)).shuffle(samples)
         batches = [samples[i :: settings.minibatches] for i in range(min(settings.minibatches, len(samples)))]
