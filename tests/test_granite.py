@@ -24,7 +24,6 @@ def rows(name):
 
 def train(folder, *overrides):
     variables = os.environ | {"HF_HUB_OFFLINE": "0", "HF_HOME": str(folder / "hub")}
-    del variables["OMP_NUM_THREADS"]
     Command("train", RECIPE, f"run_dir={folder / 'run'}", *overrides, env=variables).finish(timeout=3000)
     return read_metrics(folder / "run")
 
@@ -68,7 +67,8 @@ def test_two_steps_on_the_real_model(tmp_path):
 
 @pytest.mark.accept
 @pytest.mark.timeout(3600)
-def test_dapo_raises_the_held_out_reward_and_stock_peft_shows_it(tmp_path):
+def test_dapo_raises_the_held_out_reward_and_stock_peft_shows_it(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")  # It has the machine to itself.
     start = time.perf_counter()
     first, *_, last = train(tmp_path)
     seconds, before, after = time.perf_counter() - start, first["start_eval/reward"], last["eval/reward"]

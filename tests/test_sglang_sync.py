@@ -33,7 +33,7 @@ def model():
 @pytest.fixture(scope="module")
 def large():
     """Its adapter is large enough for a leak of it to show in the server's memory."""
-    return model_settings(dtype="bf16", device="cpu", lora={"rank": 128, "alpha": 16})
+    return model_settings(dtype="bf16", device="cpu", lora={"rank": 512, "alpha": 16})
 
 
 @pytest.fixture(scope="module")
@@ -207,15 +207,15 @@ def test_fifty_syncs_leave_nothing_behind(attach, large, served, proxy, tmp_path
     held, sizes, proxy.fault = [], [], count_after_a_load
     trainer, processes = LocalTrainer(make_trainer(large)), processes_of(servers_under(psutil.Process())[0])
     with attach(model=large) as rollouts:
-        for step in range(60):
+        for step in range(80):
             trainer.sft_step([whole(random_ids(8, step))], 1e-3)
             rollouts.publish(trainer, f"step-{step}")
             rollouts.play(group_seeds(1, step))
-            if step in (9, 59):
+            if step in (29, 79):  # The server's heap takes some thirty syncs to reach its size.
                 sizes.append((memory(), on_disk()))
         assert len(adapters_on(served)) == 1
         mapped = {one.path for process in processes for one in process.memory_maps() if "nibble-adapters" in one.path}
-        assert all("step-59" in path for path in mapped)  # A deleted file takes its space for as long as it is mapped.
+        assert all("step-79" in path for path in mapped)  # A deleted file takes its space for as long as it is mapped.
     (memory_before, disk_before), (memory_after, disk_after) = sizes
     assert max(held) == 2 and disk_after == disk_before > 0
     assert memory_after - memory_before < 10 * disk_before  # Holding every version would take 50 times.
