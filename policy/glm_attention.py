@@ -4,6 +4,7 @@ For this model, transformers turns the mask into running counts of real tokens, 
 of counts for a pack. The counts are negative where a static cache is still empty.
 """
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +17,18 @@ from policy.sequences import PackLayout, Sequences, take
 from policy.sparse_attention import Selection, attend_in, select_in
 
 Rotation = tuple[Tensor, Tensor]
+UpProjections = tuple[Tensor, Tensor, Tensor]
+
+
+@dataclass
+class Decoding:
+    """Given as `decoding=` to every pass that extends one cache, it saves work. No weight may change meanwhile."""
+
+    longest: int
+    """The most tokens that a sample will have cached. If all can be attended to, no indexer runs."""
+    up_projections: dict[int, UpProjections] = field(default_factory=dict)
+    batches: list[Sequences] = field(default_factory=list)
+    """Of the present pass."""
 
 
 def use_sparse_core(model: nn.Module) -> None:
@@ -52,6 +65,7 @@ class SparseAttention(stock.GlmMoeDsaAttention):
         attention_mask: Tensor,
         cache: Any = None,
         prev_topk_indices: Selection | None = None,
+        decoding: Decoding | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, None, Selection | None]:
         samples, length = hidden_states.shape[:2]
@@ -65,17 +79,24 @@ class SparseAttention(stock.GlmMoeDsaAttention):
             latent, k_rotary = cache.update(latent, k_rotary, self.layer_idx, kwargs=kwargs)
         keys = torch.cat([latent, k_rotary], dim=-1)[:, 0]
 
-        if attention_mask.ndim == 2:
+        if decoding and self.layer_idx:
+            batches = decoding.batches
+        elif attention_mask.ndim == 2:
             batches = [_padded(attention_mask, length, keys.shape[1])]
         elif keys.shape[:2] == (1, length):
             batches = PackLayout.of(kwargs["cu_seq_lens_q"].to(keys.device, torch.long).diff()).sequences
         else:
             raise InputError("cu_seq_lens_q describes one row of tokens with nothing cached: pass one row and no cache")
         selection = prev_topk_indices
-        if self.indexer is not None:
+        if self.indexer is not None and not (decoding and decoding.longest <= self.indexer.index_topk):
             selection = self.indexer(hidden_states, query_latent, position_embeddings, attention_mask, cache, batches)
 
-        key_up, value_up, value_bias = self._up_projections(latent)
+        up_projections = (decoding and decoding.up_projections.get(self.layer_idx)) or self._up_projections(latent)
+        if decoding and cache is not None:
+            decoding.up_projections[self.layer_idx] = up_projections
+        if decoding:
+            decoding.batches = batches
+        key_up, value_up, value_bias = up_projections
         absorbed = torch.einsum("blhd,rhd->blhr", q_plain, key_up)
         queries = torch.cat([absorbed, _rotate(q_rotary, position_embeddings).to(absorbed.dtype)], dim=-1)
         read = attend_in(batches, queries.flatten(0, 1), keys.flatten(0, 1), self.kv_lora_rank, self.scaling, selection)
@@ -84,7 +105,7 @@ class SparseAttention(stock.GlmMoeDsaAttention):
             values = values * (batches[0].seen > 0)[:, :, None, None]
         return self.o_proj(values.flatten(2)), None, selection
 
-    def _up_projections(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _up_projections(self, like: Tensor) -> UpProjections:
         """`kv_b_proj` as two `[rank, heads, dim]` and the values' bias. The keys' bias would cancel in the softmax.
 
         Reading its weight would skip any hook or wrapper that adds a LoRA, so it is called, on the identity and on

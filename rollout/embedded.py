@@ -15,6 +15,7 @@ from policy.base import Base
 from policy.cpu_linear import use_cpu_linears
 from policy.devices import model_device, precision_of
 from policy.errors import CheckFailed, Collapsed
+from policy.glm_attention import Decoding
 from policy.matmul import checked_matmul, use_matmul
 from policy.messages import Ids
 from policy.model import attach_adapter, load_model
@@ -100,6 +101,7 @@ class EmbeddedEngine:
         lengths = tokens.new_tensor([len(prompt) for prompt in prompts])
         mask = (torch.arange(width, 0, -1, device=self.device) <= lengths[:, None]).long()
         cache: Any = None
+        decoding = Decoding(width + sampling.max_tokens - 1)
 
         live = list(range(len(requests)))
         sampled: list[list[tuple[int, float]]] = [[] for _ in requests]
@@ -111,6 +113,7 @@ class EmbeddedEngine:
                 cache=cache,
                 use_cache=sampling.max_tokens > 1,
                 logits_to_keep=1,
+                decoding=decoding,
             )
             recorder.note_pass(live, rows, tokens.shape[1])
             uniforms = [derive_seed(requests[index].seed, length) / SEED_LIMIT for index in live]

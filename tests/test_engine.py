@@ -9,7 +9,7 @@ from rollout.embedded import EmbeddedEngine
 from rollout.engine import Request, Sampling
 from tests.allocations import Allocations
 from tests.builders import model_settings
-from tests.oracle import VOCABULARY, logprobs_of, random_ids
+from tests.oracle import TOP_K, VOCABULARY, logprobs_of, random_ids
 from tests.stock_models import make_stock
 
 
@@ -24,6 +24,18 @@ def test_equal_prompts_are_computed_once_and_later_tokens_use_the_cache(engine):
     requests = [Request(random_ids(20, seed % 2), seed) for seed in range(16)]
     engine.generate(requests, Sampling(1.0, 3, frozenset()), None)
     assert shapes == [(2, 20), (16, 1), (16, 1)]
+
+
+@pytest.mark.parametrize("beyond", [0, 1])
+def test_the_indexer_runs_only_if_the_last_token_sees_too_many_keys(engine, oracle, beyond):
+    attention, calls = engine.model.model.layers[0].self_attn, []
+    for module in (attention.indexer, attention.kv_b_proj):
+        module.register_forward_hook(lambda module, inputs, output: calls.append(module))
+    prompts = [random_ids(length, 0) for length in (2, TOP_K - 3 + beyond)]
+    replies = engine.generate([Request(prompt, 0) for prompt in prompts], Sampling(1.0, 4, frozenset()), None)
+    assert (calls.count(attention.indexer), calls.count(attention.kv_b_proj)) == (4 * beyond, 1)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert reply.logprobs == pytest.approx(logprobs_of(oracle.stock, prompt + reply.ids)[-4:].tolist(), abs=1e-4)
 
 
 def test_a_batch_is_bounded_by_its_padded_tokens(engine, monkeypatch):

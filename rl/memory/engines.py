@@ -63,12 +63,13 @@ class Engine:
     def _embedded(self, tokens: int) -> EngineMemory:
         outline, max_tokens = self._outline, self._settings.max_tokens
         prefill = min(self._batch * tokens, max(MAX_PREFILL_TOKENS, tokens))
-        cached = min(self._batch * tokens, prefill + self._batch * max_tokens) * (max_tokens > 1)
+        cached = min(self._batch * tokens, prefill + self._batch * max_tokens)
+        cache = (cached * self._token_bytes() + self._up_projection_bytes()) * (max_tokens > 1)
         adapter = self._factors * outline.factor_size
         sync = 0 if outline.on_gpu else adapter  # A version arrives in the host's memory.
         selections, layer, logits = self._pass(prefill)
         extra = allowance(outline.on_gpu, 1, selections + max(layer, logits))
-        return EngineMemory(self._base, adapter, cached * self._token_bytes(), selections, layer, logits, sync, extra)
+        return EngineMemory(self._base, adapter, cache, selections, layer, logits, sync, extra)
 
     def _sglang(self, tokens: int, cache_tokens: int | None) -> EngineMemory:
         outline = self._outline
@@ -94,6 +95,11 @@ class Engine:
         selections = 2 * max(map(one.selection, self._layers))  # The next is made while the last is alive.
         logits = self._batch * self._outline.model.config.vocab_size * 8 * 4  # Sampling holds four fp64 copies.
         return selections, max(map(one.inference_peak, set(self._layers))), logits
+
+    def _up_projection_bytes(self) -> int:
+        """The embedded engine keeps each `kv_b_proj`, merged with its LoRA, while it decodes."""
+        shapes = [shape for name, shape in self._outline.model.shapes.items() if name.endswith("kv_b_proj.weight")]
+        return sum(map(math.prod, shapes)) * self._outline.activation_size
 
     def _token_bytes(self) -> int:
         """In the cache, over all layers. A latent cache has no heads, so every GPU holds all of it."""
