@@ -11,14 +11,15 @@ from policy.base import Base
 from policy.cuts import Cut, shape_of
 from policy.errors import InputError
 from policy.kernels.avx2 import GROUP
-from policy.kernels.check import check_layer, check_lora, check_product
+from policy.kernels.check import check_layer, check_linear, check_lora, check_product
 from policy.kernels.cpu import Span
-from policy.stacks import NUMBA, PORTABLE, Matmul, PackedStack
+from policy.stacks import NUMBA, PORTABLE, Matmul, PackedStack, Stack
 
 __all__ = ["AUTO", "Matmul", "checked_matmul", "use_matmul"]
 
 _FP4_MULTIPLE = 32  # cuBLAS wants rows of a multiple of 16 bytes.
 _BLACKWELL = 10
+_ANY_MATRIX = (27, 43)
 
 # A GPU kernel is compiled anew for each of these, so each is checked: a rank's slice is not the base's shape.
 _passed: set[tuple[str, str, tuple[int, ...], torch.dtype, torch.device]] = set()
@@ -39,7 +40,11 @@ def checked_matmul(
     if form and matmul is not PORTABLE:
         for matrix in packed:
             _check(matmul, form, matrix, dtype, device)
-        if matmul is NUMBA and packed and not any(side % GROUP for side in packed[0]):
+    if matmul is NUMBA:
+        check_linear()
+        if not packed:
+            check_layer(matmul, None, _ANY_MATRIX)
+        elif not any(side % GROUP for side in packed[0]):
             check_layer(matmul, form, packed[0])
     for matrix in sorted(set(stacks.values())):
         check_lora(matrix, dtype, device)
@@ -48,7 +53,7 @@ def checked_matmul(
 
 def use_matmul(model: nn.Module, matmul: Matmul) -> None:
     for module in model.modules():
-        if isinstance(module, PackedStack):
+        if isinstance(module, Stack):
             module.matmul = matmul
 
 

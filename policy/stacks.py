@@ -18,6 +18,9 @@ FUSED_MAX_ROWS = 32
 class Stack(nn.Module, ABC):
     """`shape` is `(experts, out, in)`. Products have the rows' dtype, under autocast too."""
 
+    matmul: "Matmul | None" = None
+    """Until one is chosen, Numba serves a CPU and the portable path any other device."""
+
     def __init__(self, experts: int, n_out: int, n_in: int) -> None:
         super().__init__()
         self.shape = experts, n_out, n_in
@@ -32,7 +35,7 @@ class Stack(nn.Module, ABC):
 
     @property
     def uses_cpu_kernels(self) -> bool:
-        return True
+        return (self.matmul or NUMBA).uses_cpu_kernels
 
     def forward(self, rows: Tensor, counts: list[int]) -> Tensor:
         """Multiply `[sum(counts), in]` rows, sorted by expert, each by its expert's matrix."""
@@ -96,16 +99,10 @@ class PackedStack(Stack):
     """Experts that stay in 4 bits. Every buffer has an integer type, so that casting the model cannot round a scale."""
 
     form: str
-    matmul: Matmul | None = None
-    """Until one is chosen, Numba serves a CPU and the portable path any other device."""
 
     @abstractmethod
     def parts(self) -> tuple[Tensor, ...]:
         """Views of the codes, the block scales and, if the format has them, the global scales."""
-
-    @property
-    def uses_cpu_kernels(self) -> bool:
-        return (self.matmul or NUMBA).uses_cpu_kernels
 
     def _packed(self, kind: int, *buffers: Tensor) -> cpu.Matrices:
         if not all(buffer.is_cpu and buffer.is_contiguous() for buffer in buffers):

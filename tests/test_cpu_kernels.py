@@ -1,5 +1,9 @@
 """The kernels that decoding runs on: a whole expert layer, and a linear with its LoRA, each in one call."""
 
+import os
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,9 +11,10 @@ from torch import nn
 
 from policy.cpu_linear import FUSED_MAX_ROWS, CpuLinear
 from policy.experts import RoutedExperts
-from policy.kernels import cpu
+from policy.kernels import avx512, cpu
 from policy.lora import Lora
 from policy.names import PROJECTIONS
+from tests.commands import Command
 from tests.test_stacks import any_stack, random_nvfp4
 
 EXPERTS = 5
@@ -101,3 +106,11 @@ def test_no_bit_depends_on_the_number_of_threads(path):
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.skipif(not avx512.is_supported(), reason="the other tests have run the AVX2 kernels")
+def test_the_avx2_kernels_pass_on_a_processor_that_would_choose_avx512(tmp_path):
+    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
+    arguments = __file__, Path(__file__).with_name("test_stacks.py"), "-k", "vector or test_a_linear or avx512"
+    command = Command(*arguments, program=(sys.executable, "-m", "pytest"), env=os.environ | haswell).finish()
+    assert " passed, 1 skipped" in command.stdout

@@ -1,6 +1,7 @@
 """Choosing a matmul, and the check that it must pass first."""
 
 import copy
+import itertools
 import subprocess
 import sys
 
@@ -22,7 +23,7 @@ from policy.matmul import checked_matmul, use_matmul
 from policy.names import PROJECTIONS
 from policy.prepare import prepare_base
 from policy.settings import ModelSettings
-from policy.stacks import NUMBA, PORTABLE, Matmul, PackedStack
+from policy.stacks import NUMBA, PORTABLE, DenseStack, Matmul, PackedStack
 
 CPU = torch.device("cpu")
 
@@ -66,8 +67,20 @@ def test_the_choice_reaches_every_stack(monkeypatch):
     torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kernel", ["fused_multiply", "dequantize"])
-def test_a_wrong_cpu_kernel_stops_the_start(monkeypatch, kernel):
+@torch.no_grad()
+def test_unquantized_experts_leave_the_cpu_kernel_too(monkeypatch):
+    layer = RoutedExperts({projection: DenseStack(torch.ones(1, 1, 1)) for projection in PROJECTIONS})
+    use_matmul(layer, PORTABLE)
+    monkeypatch.delattr(cpu, "run_experts")
+    one = torch.ones(1, 1)
+    torch.testing.assert_close(layer(one, torch.tensor([[0]]), one), F.silu(one))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "quant"),
+    [("dequantize", "nvfp4"), *itertools.product(["fused_multiply", "run_experts"], ["nvfp4", "none"])],
+)
+def test_a_wrong_cpu_kernel_stops_the_start(monkeypatch, kernel, quant):
     right = getattr(cpu, kernel)
 
     def wrong(*arguments):
@@ -76,8 +89,8 @@ def test_a_wrong_cpu_kernel_stops_the_start(monkeypatch, kernel):
 
     monkeypatch.setattr(cpu, kernel, wrong)
     with pytest.raises(CheckFailed, match=r"numba kernel's .* set model\.matmul=portable"):
-        checked_matmul("auto", base_in("nvfp4"), torch.float32, CPU)
-    checked_matmul("portable", base_in("nvfp4"), torch.float32, CPU)
+        checked_matmul("auto", base_in(quant), torch.float32, CPU)
+    checked_matmul("portable", base_in(quant), torch.float32, CPU)
 
 
 @pytest.mark.parametrize(("direction", "name"), [(True, "product"), (False, "input gradient")])

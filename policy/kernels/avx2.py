@@ -11,10 +11,9 @@ import numpy as np
 from llvmlite import ir
 from numba import njit
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 
 from policy.kernels.tables import E2M1, NF4
-from policy.kernels.tiles import FLOATS, I8, I16, I32, I64, LANES, REAL, Tile, vector
+from policy.kernels.tiles import I8, I16, I32, I64, LANES, REAL, Tile, features, vector
 
 GROUP = 16
 CHUNK = 64
@@ -22,9 +21,7 @@ _BYTES = ir.VectorType(I8, 32)
 
 
 def is_supported() -> bool:
-    """Whether the processor that Numba compiles for has the instructions."""
-    _, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return {"+avx2", "+fma", "+f16c"} <= set(features.split(","))
+    return {"+avx2", "+fma", "+f16c"} <= features()
 
 
 @njit
@@ -37,14 +34,14 @@ def interleaved(rows: np.ndarray) -> np.ndarray:
     return result
 
 
-class _PackedTile(Tile):
+class PackedTile(Tile):
     """Its rows are `interleaved`, and its lines are whole groups."""
 
-    lines_by_rows = (1, 1, 1, 1)  # Decoding one line takes all the registers.
+    lines_by_rows: tuple[int, ...] = (1, 1, 1, 1)  # Decoding one line takes all the registers.
 
     @abstractmethod
     def weights(self, codes: ir.Value) -> list[ir.Value]:
-        """A chunk's 32 bytes as the unscaled weights of its 8 passes."""
+        """A chunk's 32 bytes as the unscaled weights of its 8 passes, in order."""
 
     @abstractmethod
     def lane_scales(self, first: ir.Value, chunk: ir.Value, groups: int) -> ir.Value:
@@ -67,9 +64,8 @@ class _PackedTile(Tile):
             weights, scales = self.weights(self.load_groups(codes, groups, 8)), self.lane_scales(first, chunk, groups)
             partials: list[ir.Value] = []
             for k, weight in enumerate(weights):
-                inputs = [
-                    self.load(b.add(self.address(row, chunk, 4 * CHUNK), I64(32 * k)), FLOATS) for row in self.rows
-                ]
+                places = [b.add(self.address(row, chunk, 4 * CHUNK), I64(4 * self.width * k)) for row in self.rows]
+                inputs = [self.load(place, self.floats) for place in places]
                 if partials:
                     partials = [self.fma(weight, x, partial) for x, partial in zip(inputs, partials, strict=True)]
                 else:
@@ -79,11 +75,12 @@ class _PackedTile(Tile):
 
     def load_groups(self, address: ir.Value, groups: int, size: int) -> ir.Value:
         """Read `size` bytes for each group, and pad to four groups with zeros: a line may end inside a chunk."""
-        kind = ir.VectorType(I8, groups * size)
-        return self.pick(self.load(address, kind), kind(None), [min(i, groups * size) for i in range(4 * size)])
+        return self.load_padded(address, I8, groups * size, 4 * size)
 
-    def pick(self, a: ir.Value, b: ir.Value, indices: list[int]) -> ir.Value:
-        return self.builder.shuffle_vector(a, b, vector(I32, indices))
+    @property
+    def lane_groups(self) -> list[int]:
+        """Which of a chunk's groups each lane of a vector lies in."""
+        return [lane % 8 // 2 for lane in range(self.width)]
 
     def shuffle_bytes(self, table: ir.Value, indices: ir.Value) -> ir.Value:
         """Each half of `indices` picks from the same half of `table`. A negative index gives 0."""
@@ -96,7 +93,7 @@ class _PackedTile(Tile):
         return [b.and_(part, vector(I8, [15] * 32)) for part in (codes, shifted)]
 
 
-class Nvfp4Tile(_PackedTile):
+class Nvfp4Tile(PackedTile):
     # Codes are decoded to twice their value, in a lane's top byte. E4M3 bits read as fp16 are 2^8 too small.
     correction = 2.0**-1 * 2.0**-24 * 2.0**8
 
@@ -107,19 +104,19 @@ class Nvfp4Tile(_PackedTile):
         passes = []
         for k in range(8):
             to_top_byte = vector(I8, [i % 16 - 3 + k // 2 if i % 4 == 3 else -128 for i in range(32)])
-            passes.append(b.sitofp(b.bitcast(self.shuffle_bytes(even_and_odd[k % 2], to_top_byte), LANES), FLOATS))
+            passes.append(b.sitofp(b.bitcast(self.shuffle_bytes(even_and_odd[k % 2], to_top_byte), LANES), self.floats))
         return passes
 
     def lane_scales(self, first: ir.Value, chunk: ir.Value, groups: int) -> ir.Value:
         """The reader refuses negative scales, so an E4M3 byte is an fp16 number shifted by 7 bits."""
         b = self.builder
         four = self.load_groups(self.address(b.add(self.operands.scales, first), chunk, 4), groups, 1)
-        per_lane = self.pick(four, four, [lane // 2 for lane in range(8)])
-        halves = b.shl(b.zext(per_lane, ir.VectorType(I16, 8)), vector(I16, [7] * 8))
-        return b.fpext(b.bitcast(halves, ir.VectorType(ir.HalfType(), 8)), FLOATS)
+        per_lane = self.pick(four, four, self.lane_groups)
+        halves = b.shl(b.zext(per_lane, ir.VectorType(I16, self.width)), vector(I16, [7] * self.width))
+        return b.fpext(b.bitcast(halves, ir.VectorType(ir.HalfType(), self.width)), self.floats)
 
 
-class Nf4Tile(_PackedTile):
+class Nf4Tile(PackedTile):
     def weights(self, codes: ir.Value) -> list[ir.Value]:
         """Looks up each of a weight's four bytes in a table of its own, and zips the bytes together."""
         tables = [vector(I8, column.tolist() * 2) for column in NF4.view(np.int8).reshape(16, 4).T]
@@ -130,7 +127,7 @@ class Nf4Tile(_PackedTile):
             planes = [self.shuffle_bytes(table, nibbles) for table in tables]
             halves = zip(self.zip(planes[0], planes[1], I8), self.zip(planes[2], planes[3], I8), strict=True)
             odd_and_even.append([words for low, high in halves for words in self.zip(low, high, I16)])
-        return [self.builder.bitcast(odd_and_even[1 - k % 2][k // 2], FLOATS) for k in range(8)]
+        return [self.builder.bitcast(odd_and_even[1 - k % 2][k // 2], self.floats) for k in range(8)]
 
     def zip(self, a: ir.Value, b: ir.Value, element: ir.IntType) -> list[ir.Value]:
         """Alternate the elements of `a` and `b` within each half, as punpckl and punpckh do."""
@@ -147,8 +144,8 @@ class Nf4Tile(_PackedTile):
             block = b.add(b.lshr(b.add(first, I64(group)), I64(2)), chunk)
             ends.append(self.broadcast(self.load(self.address(self.operands.scales, block, 4), REAL)))
         skipped = self.broadcast(b.trunc(b.and_(first, I64(3)), I32))
-        return b.select(b.icmp_signed("<", skipped, vector(I32, [4 - lane // 2 for lane in range(8)])), *ends)
+        return b.select(b.icmp_signed("<", skipped, vector(I32, [4 - group for group in self.lane_groups])), *ends)
 
     def broadcast(self, value: ir.Value) -> ir.Value:
         one = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
-        return self.pick(one, one, [0] * 8)
+        return self.pick(one, one, [0] * self.width)

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 
 import torch
 from torch import Tensor, nn
 
 from policy import nf4, nvfp4
+from policy.cpu_linear import CpuLinear
 from policy.errors import CheckFailed
 from policy.experts import RoutedExperts
+from policy.kernels.cpu import FLOAT_KINDS
 from policy.lora import Lora
 from policy.names import PROJECTIONS
-from policy.stacks import PORTABLE, Matmul, PackedStack
+from policy.stacks import PORTABLE, DenseStack, Matmul, PackedStack
 
 # Kernels treat few rows an expert differently from many. Each case has an expert with none.
 _COUNTS = ([3, 0, 1], [0, 131, 38])
@@ -57,11 +60,16 @@ def check_lora(matrix: tuple[int, ...], dtype: torch.dtype, device: torch.device
                 _compare(what, ours, theirs, max(_TOLERANCES[dtype], _TF32_TOLERANCE), mend)
 
 
-def check_layer(matmul: Matmul, form: str, matrix: tuple[int, ...]) -> None:
+def check_layer(matmul: Matmul, form: str | None, matrix: tuple[int, ...]) -> None:
     """A whole layer with LoRA in one call of the CPU kernel. `matrix` is the shape of its gate."""
     with _in_isolation(torch.device("cpu")) as generator:
         experts, shapes = len(_COUNTS[0]), [matrix, matrix, matrix[::-1]]
-        stacks = [random_stack(form, experts, shape, generator) for shape in shapes]
+        stacks = [
+            random_stack(form, experts, shape, generator)
+            if form
+            else DenseStack(_normal(generator, torch.float32, experts, *shape))
+            for shape in shapes
+        ]
         layer = RoutedExperts(dict(zip(PROJECTIONS, stacks, strict=True)))
         for projection, (n_out, n_in) in zip(PROJECTIONS, shapes, strict=True):
             a, b = (_normal(generator, torch.bfloat16, experts, *shape) for shape in ((4, n_in), (n_out, 4)))
@@ -73,8 +81,19 @@ def check_layer(matmul: Matmul, form: str, matrix: tuple[int, ...]) -> None:
                 stack.matmul = each
             with torch.no_grad():
                 results.append(layer(hidden, choices, weights))
-        what = f"the {matmul.name} kernel's layer of {form} experts {list(matrix)}"
+        what = f"the {matmul.name} kernel's layer of {form or 'unquantized'} experts {list(matrix)}"
         _compare(what, results[0], results[1], _TOLERANCES[torch.float32], "set model.matmul=portable")
+
+
+def check_linear() -> None:
+    """The CPU kernel's unquantized products. The sizes leave a remainder in each of its loops."""
+    with _in_isolation(torch.device("cpu")) as generator, torch.no_grad():
+        linear = CpuLinear(43, 27, bias=False, device="meta")
+        for dtype, rows in product(FLOAT_KINDS, (1, 6, 7)):
+            weight, x = _normal(generator, dtype, 27, 43), _normal(generator, torch.float32, rows, 43)
+            linear.weight, linear.lora = nn.Parameter(weight), None
+            what, expected = f"the numba kernel's linear of {dtype} weights", x.double() @ weight.double().T
+            _compare(what, linear(x), expected, _TOLERANCES[torch.float32], "set model.matmul=portable")
 
 
 def random_stack(form: str, experts: int, matrix: tuple[int, ...], generator: torch.Generator) -> PackedStack:

@@ -12,7 +12,7 @@ import numpy as np
 from numba import carray, cfunc, njit, types
 from numba.extending import intrinsic
 
-from policy.kernels import avx2
+from policy.kernels import avx2, avx512
 from policy.kernels.avx2 import GROUP, interleaved
 from policy.kernels.tables import E2M1_PAIRS, E4M3, NF4_PAIRS
 from policy.kernels.tiles import I64, MAX_ROWS, Bf16Tile, Fp32Tile, Operands, Tile
@@ -31,7 +31,7 @@ _RUN = 64  # Groups that are looked up and then scaled while they are still in t
 @functools.cache
 def entry_point() -> Any:
     """A C function of the first task, the one after the last, and the job's address."""
-    sources = (Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("avx2", "tables", "tiles"))
+    sources = (Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("avx2", "avx512", "tables", "tiles"))
     version = hashlib.sha256(b"".join(sources)).hexdigest()
 
     @cfunc(types.void(types.int64, types.int64, types.int64), cache=True)
@@ -65,6 +65,8 @@ def _add_tiles(typing_context: Any, kind: Any, rows: Any, integers: Any, factor:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         tiles: dict[int, type[Tile]] = {FP32: Fp32Tile, BF16: Bf16Tile}
         tiles |= {NVFP4: avx2.Nvfp4Tile, NF4: avx2.Nf4Tile} if avx2.is_supported() else {}
+        if avx512.is_supported():
+            tiles = {FP32: avx512.Fp32Tile, BF16: avx512.Bf16Tile, NVFP4: avx512.Nvfp4Tile, NF4: avx512.Nf4Tile}
         operands = Operands._make([*(builder.extract_value(args[2], i) for i in range(len(integers))), args[3]])
         for kind, tile in tiles.items():
             with builder.if_then(builder.icmp_signed("==", args[0], I64(kind))):

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
 MAX_ROWS = 4
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 REAL = ir.FloatType()
-LANES, FLOATS = ir.VectorType(I32, 8), ir.VectorType(REAL, 8)
+LANES = ir.VectorType(I32, 8)
 
 
 class Operands(NamedTuple):
@@ -30,6 +31,11 @@ class Operands(NamedTuple):
     factor: ir.Value
 
 
+def features() -> set[str]:
+    """Of the processor that Numba compiles for."""
+    return set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+
+
 def vector(element: ir.Type, values: list[Any]) -> ir.Constant:
     return ir.Constant(ir.VectorType(element, len(values)), values)
 
@@ -39,13 +45,14 @@ class Tile(ABC):
 
     lines_by_rows: tuple[int, ...]
     """How many lines go together, for 1 to `MAX_ROWS` rows: enough independent sums to hide each one's latency."""
+    width = 8  # Of a vector, in fp32 numbers.
     correction = 1.0  # Undoes any constant factor that decoding leaves in.
 
     def __init__(self, builder: ir.IRBuilder, operands: Operands, rows: int) -> None:
-        self.builder, self.operands = builder, operands
+        self.builder, self.operands, self.floats = builder, operands, ir.VectorType(REAL, self.width)
         self.rows = [self.address(operands.x, operands.x_stride, row) for row in range(rows)]
         self.sums = [
-            [cgutils.alloca_once(builder, FLOATS) for _ in self.rows] for _ in range(self.lines_by_rows[rows - 1])
+            [cgutils.alloca_once(builder, self.floats) for _ in self.rows] for _ in range(self.lines_by_rows[rows - 1])
         ]
 
     @abstractmethod
@@ -59,7 +66,7 @@ class Tile(ABC):
             outs = [b.add(top, I64(line)) for line in range(len(self.sums))]
             are_real = [b.icmp_signed("<=", out, last) for out in outs]  # The others repeat the last line.
             for total in (total for sums in self.sums for total in sums):
-                b.store(FLOATS(None), total)
+                b.store(self.floats(None), total)
             self.add_lines([b.add(given.first, b.select(*pair, last)) for pair in zip(are_real, outs, strict=True)])
             for out, is_real, sums in zip(outs, are_real, self.sums, strict=True):
                 with b.if_then(is_real, likely=True):
@@ -69,7 +76,7 @@ class Tile(ABC):
 
     def _add_total(self, terms: ir.Value, factor: ir.Value, place: ir.Value) -> None:
         b = self.builder
-        total = self.call("llvm.vector.reduce.fadd.v8f32", REAL, REAL(-0.0), terms, fastmath=("reassoc",))
+        total = self.call(f"llvm.vector.reduce.fadd.v{self.width}f32", REAL, REAL(-0.0), terms, fastmath=("reassoc",))
         b.store(b.fadd(b.load(place), b.fmul(total, factor)), place)
 
     def call(self, name: str, returns: ir.Type, *args: ir.Value, **flags: Any) -> ir.Value:
@@ -82,8 +89,16 @@ class Tile(ABC):
     def load(self, address: ir.Value, kind: ir.Type) -> ir.Value:
         return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
 
+    def load_padded(self, address: ir.Value, element: ir.Type, count: int, length: int) -> ir.Value:
+        """Only `count` elements are read. Zeros follow them."""
+        kind = ir.VectorType(element, count)
+        return self.pick(self.load(address, kind), kind(None), [min(i, count) for i in range(length)])
+
+    def pick(self, a: ir.Value, b: ir.Value, indices: list[int]) -> ir.Value:
+        return self.builder.shuffle_vector(a, b, vector(I32, indices))
+
     def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-        return self.call("llvm.fmuladd.v8f32", FLOATS, a, b, c)
+        return self.call(f"llvm.fmuladd.v{self.width}f32", self.floats, a, b, c)
 
     def accumulate(self, total: ir.Value, a: ir.Value, b: ir.Value) -> None:
         self.builder.store(self.fma(a, b, self.builder.load(total)), total)
@@ -92,7 +107,7 @@ class Tile(ABC):
 class Fp32Tile(Tile):
     """For any processor, and lines of any length."""
 
-    lines_by_rows = (8, 4, 3, 3)
+    lines_by_rows: tuple[int, ...] = (8, 4, 3, 3)
     element: ir.Type = REAL
     element_bytes = 4
 
@@ -102,22 +117,15 @@ class Fp32Tile(Tile):
     def add_lines(self, lines: list[ir.Value]) -> None:
         b, n_in = self.builder, self.operands.n_in
         starts = [self.address(self.operands.values, b.mul(line, n_in), self.element_bytes) for line in lines]
-
-        def add(at: ir.Value, read: Any) -> None:
-            weights = [self.widen(read(self.address(start, at, self.element_bytes), self.element)) for start in starts]
-            for index, row in enumerate(self.rows):
-                inputs = read(self.address(row, at, 4), REAL)
-                for weight, sums in zip(weights, self.sums, strict=True):
-                    self.accumulate(sums[index], weight, inputs)
-
-        whole = b.and_(n_in, I64(-8))
-        with cgutils.for_range_slice(b, I64(0), whole, I64(8)) as (at, _):
-            add(at, lambda address, element: self.load(address, ir.VectorType(element, 8)))
-        with cgutils.for_range_slice(b, whole, n_in, I64(1)) as (at, _):
-            add(at, self._load_one)
-
-    def _load_one(self, address: ir.Value, element: ir.Type) -> ir.Value:
-        return self.builder.insert_element(ir.VectorType(element, 8)(None), self.load(address, element), I32(0))
+        done = I64(0)
+        for step in sorted({self.width, 8, 1}, reverse=True):
+            with cgutils.for_range_slice(b, done, done := b.and_(n_in, I64(-step)), I64(step)) as (at, _):
+                places = [self.address(start, at, self.element_bytes) for start in starts]
+                weights = [self.widen(self.load_padded(place, self.element, step, self.width)) for place in places]
+                for index, row in enumerate(self.rows):
+                    inputs = self.load_padded(self.address(row, at, 4), REAL, step, self.width)
+                    for weight, sums in zip(weights, self.sums, strict=True):
+                        self.accumulate(sums[index], weight, inputs)
 
 
 class Bf16Tile(Fp32Tile):
@@ -125,4 +133,6 @@ class Bf16Tile(Fp32Tile):
 
     def widen(self, weights: ir.Value) -> ir.Value:
         b = self.builder
-        return b.bitcast(b.shl(b.zext(weights, LANES), vector(I32, [16] * 8)), FLOATS)
+        return b.bitcast(
+            b.shl(b.zext(weights, ir.VectorType(I32, self.width)), vector(I32, [16] * self.width)), self.floats
+        )
