@@ -187,12 +187,12 @@ def _score_with_engine(recipe: Recipe, sequences: Sequence[Ids]) -> Iterator[lis
 def _score_on_ranks(recipe: Recipe, sequences: Sequence[Ids]) -> list[list[float]]:
     from rl.actors import RemoteTrainer, wait_until_started
     from rl.placement import placement
+    from rl.threads import with_threads
 
     prepare_base(recipe.model)
     with ray_cluster(), placement(recipe.model.device, recipe.trainer.ranks, 0) as places, ExitStack() as stack:
-        trainer = RemoteTrainer(
-            stack, places.trainer, nearest_folder(recipe.run_dir), recipe.model, recipe.trainer, recipe.seed
-        )
+        slots = with_threads(places, recipe.rollout).trainer
+        trainer = RemoteTrainer(stack, slots, nearest_folder(recipe.run_dir), recipe.model, recipe.trainer, recipe.seed)
         wait_until_started(trainer)
         return trainer.score(sequences)
 

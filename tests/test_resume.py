@@ -18,9 +18,9 @@ from tests.toy_envs import env_id
 pytestmark = pytest.mark.slow
 
 
-def train(run_dir, *overrides):
+def train(run_dir, *overrides, **options):
     keys = [*SHORT, "sft.steps=150", "dapo.steps=8", "checkpoint.every=3", *overrides]
-    return Command("train", "mario-tiny", f"run_dir={run_dir}", *keys)
+    return Command("train", "mario-tiny", f"run_dir={run_dir}", *keys, **options)
 
 
 def outcome(run_dir, ignoring=("perf/",)):
@@ -64,6 +64,18 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint_and_ends_the_same(unbrok
     assert f"going on from {tmp_path}/checkpoints/dapo-" in last.stderr
     assert "sft step" not in last.stderr and "dapo step 4/" not in last.stderr
     assert outcome(tmp_path) == outcome(unbroken)
+
+
+def test_a_run_on_every_core_resumes_to_the_same_end(tmp_path):
+    """The other tests give each actor one thread."""
+    options = {"env": {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}}
+    keys, whole, resumed = ("sft.steps=20", "dapo.steps=2", "checkpoint.every=1"), tmp_path / "a", tmp_path / "b"
+    train(whole, *keys, **options).finish()
+    shutil.copytree(whole, resumed, symlinks=True)
+    shutil.rmtree(resumed / "checkpoints" / "dapo-000002")
+    shutil.rmtree(resumed / "adapter")
+    assert "dapo step 2/" in train(resumed, *keys, **options).finish().stderr
+    assert outcome(resumed) == outcome(whole) and read_metrics(whole)[-1]["train/grad_norm"] > 0
 
 
 def test_a_dead_rank_restarts_the_trainer_and_changes_nothing_until_it_dies_too_often(unbroken, tmp_path):
