@@ -1,4 +1,4 @@
-.PHONY: demo test test-slow test-gpu accept findings bench bench-granite bench-gpu lint setup sglang strace compose
+.PHONY: demo test test-slow test-gpu accept findings bench lint setup sglang strace compose
 
 BIN := .venv/bin
 UV := $(or $(shell uv --version >/dev/null 2>&1 && command -v uv),.tools/bin/uv)
@@ -7,6 +7,8 @@ PYTHON := $(or $(lastword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions
 SGLANG_VENV ?= .venv-sglang
 SGLANG_BUILD ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),gpu,cpu)
 SGLANG_INSTALL = $(UV) pip install --python $(SGLANG_VENV)/bin/python --compile-bytecode --exact
+BENCH ?= dapo_step experts sft granite_speed sync mario scaling long_run checkpoints attention plan granite \
+	gpu_experts gpu_attention
 
 demo: setup
 	$(BIN)/nibble train mario-tiny
@@ -26,18 +28,9 @@ accept: setup
 findings: setup
 	$(BIN)/python -m findings
 
+# One that misses a target does not keep the others from running.
 bench: setup
-	$(BIN)/python benchmarks/experts.py
-	$(BIN)/python benchmarks/checkpoints.py
-	$(BIN)/python benchmarks/attention.py
-	$(BIN)/python benchmarks/plan.py
-	$(BIN)/python benchmarks/long_run.py
-
-bench-granite: setup
-	$(BIN)/python benchmarks/granite.py
-
-bench-gpu: setup
-	$(BIN)/python benchmarks/gpu_experts.py
+	@status=0; for name in $(BENCH); do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 lint: setup
 	$(BIN)/ruff check .

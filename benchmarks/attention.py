@@ -44,7 +44,7 @@ Core = Callable[[Shape, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 def make_ours() -> Core:
     def core(shape: Shape, queries: Tensor, keys: Tensor, index_q: Tensor, index_k: Tensor, weights: Tensor) -> Tensor:
-        layout = PackLayout.of(torch.tensor([len(keys)]))
+        layout = PackLayout.of(torch.tensor([len(keys)], device=keys.device))
         selection = select_keys(index_q, index_k, weights, layout, shape.top_k)
         return attend(queries, keys, shape.value_dim, shape.key_dim**-0.5, layout, selection)
 

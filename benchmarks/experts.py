@@ -1,39 +1,32 @@
-"""One layer of routed experts: nibble's NVFP4 and NF4 against dense fp32 and bitsandbytes' NF4, on one thread.
+"""One layer of routed experts: nibble's NVFP4 and NF4 against dense fp32 and bitsandbytes' NF4."""
 
-The contenders run in turn on the same inputs, so each round gives one ratio. Exits 1 if a target is missed.
-"""
-
-import platform
-import re
-import statistics
-import sys
-import time
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import bitsandbytes.functional as bnb
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GlmMoeDsaConfig
 from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaExperts
 
 from policy.experts import RoutedExperts
 from policy.kernels import cpu
-from policy.stacks import Stack
+from policy.lora import Lora
+from policy.stacks import DenseStack, Stack
 
+from contest import OURS, THREADS, Scores, announce, require_close, take_turns
 from packing import pack_nf4, pack_nvfp4
 
-EXPERTS, HIDDEN, INNER, TOP_K = 32, 1024, 512, 4
-TARGETS = {"transformers": 2, "bitsandbytes": 5}
+EXPERTS, HIDDEN, INNER, TOP_K, RANK = 32, 1024, 512, 4, 16
+SHAPES = {"gate_proj": (INNER, HIDDEN), "up_proj": (INNER, HIDDEN), "down_proj": (HIDDEN, INNER)}
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def make_ours(pack: Callable[[Tensor], Stack]) -> tuple[RoutedExperts, Tensor, Tensor]:
     """A random layer, and the same weights decoded: gate above up, and down."""
-    shapes = {"gate_proj": (INNER, HIDDEN), "up_proj": (INNER, HIDDEN), "down_proj": (HIDDEN, INNER)}
-    stacks = {name: pack(0.02 * torch.randn(EXPERTS, *shape)) for name, shape in shapes.items()}
+    stacks = {name: pack(0.02 * torch.randn(EXPERTS, *shape)) for name, shape in SHAPES.items()}
     gate, up, down = (torch.stack([stack.matrix(expert) for expert in range(EXPERTS)]) for stack in stacks.values())
     return RoutedExperts(stacks), torch.cat([gate, up], dim=1), down
 
@@ -65,57 +58,79 @@ def make_bitsandbytes(gate_up: Tensor, down: Tensor) -> Layer:
     return layer
 
 
-def measure(layers: dict[str, Layer], tokens: int, rounds: int, backward: bool) -> dict[str, list[float]]:
-    seconds: dict[str, list[float]] = {name: [] for name in layers}
-    for _ in range(rounds + 1):
-        hidden = torch.randn(tokens, HIDDEN, requires_grad=backward)
+def make_plain(weights: list[Tensor], loras: list[Lora]) -> Layer:
+    """The same products in plain torch, an expert at a time."""
+
+    def layer(hidden: Tensor, choices: Tensor, routing: Tensor) -> Tensor:
+        factors = [(lora.a.float().unbind(), lora.b.float().unbind()) for lora in loras]
+
+        def project(index: int, expert: int, rows: Tensor) -> Tensor:
+            a, b = (stack[expert] for stack in factors[index])
+            return torch.addmm(F.linear(rows, weights[index][expert]), F.linear(rows, a), b.T)
+
+        order, counts = choices.flatten().argsort(), choices.flatten().bincount(minlength=EXPERTS).tolist()
+        parts = [
+            project(2, expert, F.silu(project(0, expert, rows)) * project(1, expert, rows))
+            for expert, rows in enumerate(hidden.index_select(0, order // TOP_K).split(counts))
+        ]
+        return torch.zeros_like(hidden).index_add_(0, order // TOP_K, torch.cat(parts) * routing.flatten()[order, None])
+
+    return layer
+
+
+def measure(
+    form: str, layers: dict[str, Layer], tokens: int, rounds: int, factors: list[Tensor]
+) -> dict[str, list[float]]:
+    """With `factors`, the backward pass too."""
+    inputs: list[Tensor] = []
+
+    def draw() -> None:
         weights, choices = torch.rand(tokens, EXPERTS).topk(TOP_K)
-        results = {}
-        for name, layer in layers.items():
-            start = time.perf_counter()
-            result = layer(hidden, choices, weights)
-            results[name] = torch.autograd.grad(result.square().sum(), hidden)[0] if backward else result
-            seconds[name].append(time.perf_counter() - start)
+        inputs[:] = torch.randn(tokens, HIDDEN, requires_grad=True), choices, weights
+
+    @torch.set_grad_enabled(bool(factors))
+    def run(layer: Layer) -> tuple[Tensor, ...]:
+        result = layer(*inputs)
+        return result.detach(), *(torch.autograd.grad(result.square().sum(), [inputs[0], *factors]) if factors else ())
+
+    def check(results: dict[str, tuple[Tensor, ...]]) -> None:
         for name, result in results.items():
-            error = float((result - results["nibble"]).norm() / results["nibble"].norm())
-            if not error < (0.2 if name == "bitsandbytes" else 1e-5):  # It rounds NVFP4 weights once more.
-                sys.exit(f"{name} and nibble disagree by {error:.1e}")
-    return {name: times[1:] for name, times in seconds.items()}  # The first round compiles and warms up.
+            rounds_again = (name, form) == ("bitsandbytes", "NVFP4")
+            for theirs, ours in zip(result, results[OURS], strict=True):
+                tolerance = 0.2 if rounds_again else 1e-5 if ours.dtype == torch.float32 else 2**-8  # LoRA is bf16.
+                require_close(f"{name} and {OURS}", float((theirs - ours).norm() / ours.norm()), tolerance)
+
+    return take_turns({name: partial(run, layer) for name, layer in layers.items()}, rounds, check, draw)
 
 
-def report(case: str, seconds: dict[str, list[float]], peer: str, target: float | None = None) -> bool:
-    """Compare with the fastest variant of `peer`."""
-    name = min((name for name in seconds if name.startswith(peer)), key=lambda name: statistics.median(seconds[name]))
-    ratios = [theirs / ours for theirs, ours in zip(seconds[name], seconds["nibble"], strict=True)]
-    low, ratio, high = statistics.quantiles(ratios, method="inclusive")
-    theirs, ours = (1000 * statistics.median(seconds[key]) for key in (name, "nibble"))
-    is_met = target is None or ratio >= target
-    verdict = "" if target is None else f", target {target:g}x {'met' if is_met else 'MISSED'}"
-    print(f"{case}: {ratio:.2f}x ({low:.2f} to {high:.2f}) {name}, {ours:.1f} ms against {theirs:.1f} ms{verdict}")
-    return is_met
-
-
-def compare(name: str, pack: Callable[[Tensor], Stack]) -> bool:
+def compare(scores: Scores, form: str, pack: Callable[[Tensor], Stack]) -> None:
     ours, gate_up, down = make_ours(pack)
     dense = {f"transformers fp32 ({kind})": make_dense(gate_up, down, kind) for kind in ("eager", "grouped_mm")}
-    layers: dict[str, Layer] = {"nibble": ours, **dense}
-    few = measure(layers | {"bitsandbytes": make_bitsandbytes(gate_up, down)}, 16, rounds=40, backward=False)
-    met = [report(f"{name}, 16 tokens, forward", few, peer, target) for peer, target in TARGETS.items()]
-    many = measure(layers, 2048, rounds=7, backward=True)
-    report(f"{name}, 2,048 tokens, forward and backward", many, "transformers")
-    return all(met)
+    seconds = measure(form, {OURS: ours, **dense, "bitsandbytes": make_bitsandbytes(gate_up, down)}, 16, 40, [])
+    scores.faster(f"{form}, 16 tokens", seconds, "transformers", 3)
+    scores.faster(f"{form}, 16 tokens", seconds, "bitsandbytes", 8)
+
+    weights, loras = [part.contiguous() for part in (*gate_up.chunk(2, dim=1), down)], []
+    unpacked = RoutedExperts(dict(zip(SHAPES, map(DenseStack, weights), strict=True)))
+    for projection, (n_out, n_in) in SHAPES.items():
+        a, b = (nn.Parameter(0.02 * torch.randn(EXPERTS, *shape).bfloat16()) for shape in ((RANK, n_in), (n_out, RANK)))
+        loras.append(Lora(a, b, 1.0))
+        ours.attach(projection, loras[-1])
+        unpacked.attach(projection, loras[-1])
+    peers: dict[str, Layer] = {"dense fp32 (our layer)": unpacked, "dense fp32 (torch)": make_plain(weights, loras)}
+    seconds = measure(form, {OURS: ours, **peers}, 2048, 7, list(ours.parameters()))
+    scores.costs(f"{form} with LoRA, 2,048 tokens, forward and backward", seconds, "dense", 1.15)
 
 
 def main() -> None:
     torch.manual_seed(0)
-    torch.set_num_threads(1)
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    print(f"{named[1] if named else platform.machine()}, {'AVX2' if cpu.HAS_VECTOR_PATH else 'portable'} kernel")
-    print("nibble's speed as a multiple of the peer's: the median, and the quartiles")
-
-    met = [compare("NVFP4", pack_nvfp4), compare("NF4", pack_nf4)]
-    sys.exit(0 if all(met) else 1)
+    torch.set_num_threads(THREADS)
+    kernel = "vector" if cpu.HAS_VECTOR_PATH else "fallback"
+    announce(f"{EXPERTS} experts of {HIDDEN} x {INNER}, top-{TOP_K}, on the {kernel} kernel")
+    scores = Scores()
+    compare(scores, "NVFP4", pack_nvfp4)
+    compare(scores, "NF4", pack_nf4)
+    scores.finish()
 
 
 if __name__ == "__main__":

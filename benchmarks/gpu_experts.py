@@ -1,13 +1,11 @@
-"""One projection of GLM-5.2's experts on a GPU: our kernels against the portable path and dense bf16 `grouped_mm`.
+"""One projection of GLM-5.2's experts on a GPU, against dense bf16 `grouped_mm` and dequantizing each expert in turn.
 
-The contenders run in turn on the same inputs, so each round gives one ratio. A time includes the host's work.
+A time includes the host's work.
 """
 
-import functools
-import statistics
 import sys
-import time
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -20,9 +18,10 @@ from policy.kernels.plain import integers_on
 from policy.matmul import TRANSFORMER_ENGINE, TRITON
 from policy.stacks import PORTABLE, Matmul, PackedStack
 
-EXPERTS, MATRIX = 64, (2048, 6144)  # One rank's gate projection at EP4.
-CASES = [(32, True), (8192, True), (8192, False), (81920, True), (81920, False)]  # Rows, and whether forward.
-ROUNDS = 7
+from contest import OURS, Scores, require_close, take_turns
+
+EXPERTS, MATRIX, TOP_K, ROUNDS = 256, (2048, 6144), 8, 7  # The gate projection.
+CASES = [(64, True, 1.0), (16_384, True, 1.25), (16_384, False, 1.25)]  # Tokens, whether forward, and the target.
 Product = Callable[[Tensor, list[int], bool], Tensor]
 
 
@@ -37,61 +36,75 @@ def dense_product(weights: Tensor, rows: Tensor, counts: list[int], forward: boo
 
 
 def measure(products: dict[str, Product], rows: Tensor, forward: bool) -> dict[str, list[float]]:
-    seconds: dict[str, list[float]] = {name: [] for name in products}
-    for _ in range(ROUNDS + 1):
-        counts = torch.randint(EXPERTS, (len(rows),)).bincount(minlength=EXPERTS).tolist()
-        for name, product in products.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            product(rows, counts, forward)
-            torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: times[1:] for name, times in seconds.items()}  # The first round compiles and warms up.
+    counts: list[int] = []
+
+    def route() -> None:
+        choices = torch.rand(len(rows) // TOP_K, EXPERTS).topk(TOP_K).indices
+        counts[:] = choices.flatten().bincount(minlength=EXPERTS).tolist()
+
+    def run(product: Product) -> Tensor:
+        result = product(rows, counts, forward)
+        result[0, 0].item()  # Waits for the GPU.
+        return result
+
+    def check(results: dict[str, Tensor]) -> None:
+        for name, result in results.items():
+            error = float((result - results[OURS]).norm(dtype=torch.float32) / results[OURS].norm(dtype=torch.float32))
+            require_close(
+                f"{name} and {OURS}", error, 0.2 if name == TRANSFORMER_ENGINE.name else 2e-2
+            )  # It rounds rows.
+
+    return take_turns({name: partial(run, product) for name, product in products.items()}, ROUNDS, check, route)
 
 
-def checked_kernels(form: str, device: torch.device) -> list[Matmul]:
-    check_product(TRITON, form, MATRIX, torch.bfloat16, device)
-    if form != "nvfp4" or torch.cuda.get_device_capability()[0] < 10:
-        return [TRITON]
+def has_fp4_kernel(form: str, device: torch.device) -> bool:
+    if form != "nvfp4" or device.type != "cuda" or torch.cuda.get_device_capability()[0] < 10:
+        return False
     try:
         check_product(TRANSFORMER_ENGINE, form, MATRIX, torch.bfloat16, device)
     except InputError as error:
         print(f"left out: {error}", file=sys.stderr)
-        return [TRITON]
-    return [TRITON, TRANSFORMER_ENGINE]
+        return False
+    return True
 
 
-def compare(form: str, device: torch.device) -> None:
-    kernels = checked_kernels(form, device)
+def compare(scores: Scores, form: str, kernel: Matmul, device: torch.device) -> None:
     stack = random_stack(form, EXPERTS, MATRIX, torch.Generator(device).manual_seed(0))
-    dense = torch.stack([stack.matrix(expert).bfloat16() for expert in range(EXPERTS)])
-    products: dict[str, Product] = {one.name: functools.partial(packed_product, stack, one) for one in kernels}
-    peers: dict[str, Product] = {
-        "portable": functools.partial(packed_product, stack, PORTABLE),
-        "dense bf16": functools.partial(dense_product, dense),
+    dense = torch.empty(stack.shape, dtype=torch.bfloat16, device=device)
+    for expert, matrix in enumerate(dense):
+        matrix.copy_(stack.matrix(expert))
+    products: dict[str, Product] = {
+        OURS: partial(packed_product, stack, kernel),
+        "dequantizing each expert": partial(packed_product, stack, PORTABLE),
+        "dense bf16": partial(dense_product, dense),
     }
-    for count, forward in CASES:
-        rows = torch.randn(count, MATRIX[forward], dtype=torch.bfloat16, device=device)
-        seconds = measure(products | peers, rows, forward)
-        for name in products if forward else [TRITON.name]:  # Every backward pass is Triton's.
-            ratios = [f"{median_ratio(seconds[peer], seconds[name]):.2f}x {peer}" for peer in peers]
-            case = f"{form}, {count:,} rows, {'forward' if forward else 'input gradient'}, {name}"
-            print(f"{case}: {1000 * statistics.median(seconds[name]):.2f} ms, {', '.join(ratios)}")
-
-
-def median_ratio(theirs: list[float], ours: list[float]) -> float:
-    return statistics.median(their / our for their, our in zip(theirs, ours, strict=True))
+    fp4 = (
+        {TRANSFORMER_ENGINE.name: partial(packed_product, stack, TRANSFORMER_ENGINE)}
+        if has_fp4_kernel(form, device)
+        else {}
+    )
+    for tokens, forward, target in CASES:
+        rows = torch.randn(tokens * TOP_K, MATRIX[forward], dtype=torch.bfloat16, device=device)
+        seconds = measure({**products, **(fp4 if forward else {})}, rows, forward)
+        case = f"{form}, {tokens:,} tokens, {'forward' if forward else 'input gradient'}"
+        scores.costs(case, seconds, "dense", target)
+        scores.faster(case, seconds, "dequantizing")
+        if fp4 and forward:
+            scores.costs(case, seconds, TRANSFORMER_ENGINE.name)
 
 
 def main() -> None:
     if not torch.cuda.is_available():
-        print("skipped: this benchmark needs a CUDA GPU, and torch finds none")
+        print("skipped: the Triton kernel needs a CUDA GPU, and torch finds none")
         return
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {EXPERTS} experts of {list(MATRIX)}")
-    print("each kernel's speed as a multiple of the peer's: the median")
+    print(
+        f"\n{EXPERTS} experts of {list(MATRIX)}, top-{TOP_K}. {torch.cuda.get_device_name()}, torch {torch.__version__}"
+    )
+    scores = Scores()
     for form in ("nvfp4", "nf4"):
-        compare(form, torch.device("cuda", torch.cuda.current_device()))
+        compare(scores, form, TRITON, torch.device("cuda", torch.cuda.current_device()))
+    scores.finish()
 
 
 if __name__ == "__main__":

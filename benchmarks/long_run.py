@@ -6,26 +6,14 @@ import re
 import sys
 import tempfile
 import time
-from typing import Any
 
-import gymnasium
 import psutil
+
+import lottery
 
 STEPS = range(100, 601, 100)  # The first hundred warm it up.
 # Bytes a step. The driver keeps each line of the metrics, about 3 KB. An adapter that leaked would be 73 KB.
 MOST_GROWTH = 20_000
-
-
-class Lottery(gymnasium.Env[str, str]):
-    """Its reward cannot be learnt, so every step has groups to train on."""
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[str, dict[str, Any]]:
-        self._seed, self._turn = seed, 0
-        return f"{seed} >", {}
-
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        self._turn += 1
-        return f"{self._seed} {self._turn} >", hash((self._seed, action)) % 100 / 100, self._turn == 2, False, {}
 
 
 def measure() -> dict[str, int]:
@@ -63,9 +51,8 @@ def main() -> int:
     logging.getLogger("nibble").setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as folder:
         dapo = f"dapo={{steps: {STEPS[-1]}, lr: 1.0e-4, groups: 2, group_size: 8, minibatches: 1}}"
-        nibble.train(
-            "mario-tiny", f"run_dir={folder}", f"env.id={__file__}:Lottery", "sft=null", dapo, "eval.episodes=0"
-        )
+        env = f"env={{id: '{lottery.__file__}:Lottery', args: {{words: 1, turns: 2}}}}"
+        nibble.train("mario-tiny", f"run_dir={folder}", env, "sft=null", dapo, "eval.episodes=0")
     print(f"{'MB after step':16}" + "".join(f"{step:10}" for step in STEPS))
     is_flat = True
     for name, first in watcher.samples[STEPS[0]].items():

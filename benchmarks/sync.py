@@ -1,0 +1,72 @@
+"""A sync from the trainer's actor to the engine's, with its checksum and its probe, against writing the same bytes
+to a file and reading them back. The file is not flushed, so it need never reach a disk.
+"""
+
+import math
+import os
+import tempfile
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+import torch
+
+from policy.adapter import Adapter
+from policy.base import Base
+from policy.prepare import prepare_base, with_lora_resolved
+from rl.schema import Recipe
+from rl.startup import start_actors
+
+import lottery
+import small_glm
+from contest import OURS, Scores, announce, take_turns
+from resident import reset_peak, resident_bytes
+
+# An adapter grows as a large model's does, by its experts.
+SHAPE = {"num_hidden_layers": 9, "n_routed_experts": 256}
+RANKS, ROUNDS = (24, 216), 5
+MOST_DRIVER_GROWTH = 10e6
+
+
+def measure(scores: Scores, base: Path, folder: Path, rank: int) -> None:
+    env = {"id": f"{lottery.__file__}:Lottery"}
+    model = {"base": str(base), "lora": {"rank": rank}}
+    recipe = Recipe.model_validate({"run_dir": str(folder), "model": model, "env": env, "dapo": {}})
+    recipe = recipe.model_copy(update={"model": with_lora_resolved(recipe.model)})
+    shapes = Adapter.of(Base(prepare_base(recipe.model)), recipe.model, torch.bfloat16, "meta").shapes
+    content = os.urandom(size := 2 * sum(map(math.prod, shapes.values())))
+    with ExitStack() as stack:
+        trainer, rollouts = start_actors(stack, recipe, folder)
+        assert rollouts
+        versions, path, growth = count(), folder / "bytes", [0]
+
+        def sync() -> None:
+            before = reset_peak()
+            rollouts.publish(trainer, f"version-{next(versions)}")
+            growth.append(resident_bytes("VmHWM") - before)
+
+        def write_and_read() -> None:
+            path.write_bytes(content)
+            path.read_bytes()
+
+        def prepare() -> None:
+            path.unlink(missing_ok=True)
+            trainer.load_canary(recipe.model.lora.targets[: 1 + len(growth) % 2])  # Each version differs from the last.
+
+        seconds = take_turns({OURS: sync, "a write and a read": write_and_read}, ROUNDS, prepare=prepare)
+    scores.costs(f"{size / 1e6:,.0f} MB", seconds, "a write", 3)
+    scores.judge(f"  the driver's peak grew by {max(growth) / 1e6:.1f} MB", max(growth) <= MOST_DRIVER_GROWTH)
+
+
+def main() -> None:
+    announce("Syncing an adapter")
+    scores = Scores()
+    with tempfile.TemporaryDirectory() as scratch:
+        base = small_glm.write_base(Path(scratch), **SHAPE)
+        for rank in RANKS:
+            measure(scores, base, Path(scratch), rank)
+    scores.finish()
+
+
+if __name__ == "__main__":
+    main()
