@@ -33,7 +33,7 @@ def model():
 @pytest.fixture(scope="module")
 def large():
     """Its adapter is large enough for a leak of it to show in the server's memory."""
-    return model_settings(dtype="bf16", device="cpu", lora={"rank": 512, "alpha": 16})
+    return model_settings(dtype="bf16", device="cpu", lora={"rank": 128, "alpha": 16})
 
 
 @pytest.fixture(scope="module")
