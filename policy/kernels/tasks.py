@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 
 from policy.kernels import avx2, avx512
 from policy.kernels.avx2 import GROUP, interleaved
+from policy.kernels.group_decoding import decode_group
 from policy.kernels.tables import E2M1_PAIRS, E4M3, NF4_PAIRS
 from policy.kernels.tiles import I64, MAX_ROWS, Bf16Tile, Fp32Tile, Operands, Tile
 
@@ -31,7 +32,8 @@ _RUN = 64  # Groups that are looked up and then scaled while they are still in t
 @functools.cache
 def entry_point() -> Any:
     """A C function of the first task, the one after the last, and the job's address."""
-    sources = (Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("avx2", "avx512", "tables", "tiles"))
+    imported = "avx2", "avx512", "group_decoding", "tables", "tiles"
+    sources = (Path(__file__).with_name(f"{name}.py").read_bytes() for name in imported)
     version = hashlib.sha256(b"".join(sources)).hexdigest()
 
     @cfunc(types.void(types.int64, types.int64, types.int64), cache=True)
@@ -40,7 +42,11 @@ def entry_point() -> Any:
         job, matrices = carray(_at(address), 1, JOB)[0], carray(_at(address + _JOB_BYTES), _ANY, MATRICES)
         if job.task == DECODE:
             expert, size = _integers(job.spans)[0], matrices[0].n_out * matrices[0].n_in
-            _decode(matrices[0], expert, expert * size // GROUP + begin, _floats(job.y)[GROUP * begin : GROUP * end])
+            first, out = expert * size // GROUP + begin, _floats(job.y)[GROUP * begin : GROUP * end]
+            if job.has_vectors:
+                _decode_with_vectors(matrices[0], expert, first, out)
+            else:
+                _decode(matrices[0], expert, first, out)
         elif job.task == MULTIPLY:
             _multiply(job, matrices, begin, end)
         else:
@@ -110,6 +116,17 @@ def _decode(weights: Any, expert: int, first: int, out: np.ndarray) -> None:
             scale = absmax[at // np.uint64(4)] if is_nf4 else E4M3[scales[at]] * global_scale
             for i in range(GROUP):
                 values[np.uint64(GROUP * group + i)] *= scale
+
+
+@njit
+def _decode_with_vectors(weights: Any, expert: int, first: int, out: np.ndarray) -> None:
+    is_nf4, codes, target = weights.kind == NF4, weights.values + 8 * first, np.int64(out.ctypes.data)
+    scales, absmax = carray(_at(weights.scales), _ANY, np.uint8), _floats(weights.scales)
+    global_scale = np.float32(1) if is_nf4 else _floats(weights.global_scales)[expert]
+    for group in range(len(out) // GROUP):
+        at = np.uint64(first + group)
+        scale = absmax[at // np.uint64(4)] if is_nf4 else E4M3[scales[at]] * global_scale
+        decode_group(is_nf4, codes + 8 * group, scale, target + 4 * GROUP * group)
 
 
 @njit
