@@ -27,7 +27,10 @@ def is_supported() -> bool:
 @njit
 def interleaved(rows: np.ndarray) -> np.ndarray:
     """Padded with zeros to whole chunks, each of which is transposed as 8 x 8."""
-    result = np.zeros((len(rows), -(-rows.shape[1] // CHUNK) * CHUNK), np.float32)
+    width = -(-rows.shape[1] // CHUNK) * CHUNK
+    room = np.zeros(len(rows) * width + 16, np.float32)
+    start = -np.int64(room.ctypes.data) % 64 // 4  # A load that straddles two cache lines costs double.
+    result = room[start : start + len(rows) * width].reshape(len(rows), width)
     for row in range(len(rows)):
         for i in range(rows.shape[1]):
             result[row, np.uint64(i & -CHUNK | (i & 7) << 3 | i >> 3 & 7)] = rows[row, i]
@@ -61,6 +64,7 @@ class PackedTile(Tile):
         b = self.builder
         for first, sums in zip(firsts, self.sums, strict=True):
             codes = self.address(self.address(self.operands.values, first, GROUP // 2), chunk, 32)
+            self.prefetch(codes)
             weights, scales = self.weights(self.load_groups(codes, groups, 8)), self.lane_scales(first, chunk, groups)
             partials: list[ir.Value] = []
             for k, weight in enumerate(weights):

@@ -46,6 +46,7 @@ class Tile(ABC):
     lines_by_rows: tuple[int, ...]
     """How many lines go together, for 1 to `MAX_ROWS` rows: enough independent sums to hide each one's latency."""
     width = 8  # Of a vector, in fp32 numbers.
+    prefetch_bytes = 4096
     correction = 1.0  # Undoes any constant factor that decoding leaves in.
 
     def __init__(self, builder: ir.IRBuilder, operands: Operands, rows: int) -> None:
@@ -89,6 +90,11 @@ class Tile(ABC):
     def load(self, address: ir.Value, kind: ir.Type) -> ir.Value:
         return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
 
+    def prefetch(self, address: ir.Value) -> None:
+        """Of what lies further on, as a processor's own prefetcher stops at each page. It cannot fault."""
+        ahead = self.builder.inttoptr(self.builder.add(address, I64(self.prefetch_bytes)), I8.as_pointer())
+        self.call("llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(2), I32(1))  # To read, into L2, as data.
+
     def load_padded(self, address: ir.Value, element: ir.Type, count: int, length: int) -> ir.Value:
         """Only `count` elements are read. Zeros follow them."""
         kind = ir.VectorType(element, count)
@@ -110,6 +116,7 @@ class Fp32Tile(Tile):
     lines_by_rows: tuple[int, ...] = (8, 4, 3, 3)
     element: ir.Type = REAL
     element_bytes = 4
+    prefetch_bytes = 16384
 
     def widen(self, weights: ir.Value) -> ir.Value:
         return weights
@@ -121,6 +128,8 @@ class Fp32Tile(Tile):
         for step in sorted({self.width, 8, 1}, reverse=True):
             with cgutils.for_range_slice(b, done, done := b.and_(n_in, I64(-step)), I64(step)) as (at, _):
                 places = [self.address(start, at, self.element_bytes) for start in starts]
+                for place in places if step == self.width else ():
+                    self.prefetch(place)
                 weights = [self.widen(self.load_padded(place, self.element, step, self.width)) for place in places]
                 for index, row in enumerate(self.rows):
                     inputs = self.load_padded(self.address(row, at, 4), REAL, step, self.width)
