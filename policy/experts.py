@@ -11,6 +11,10 @@ from policy.lora import Lora
 from policy.names import PROJECTIONS
 from policy.stacks import FUSED_MAX_ROWS, Stack
 
+# A CPU runs its experts in slices, with about this much input each. glibc maps larger temporaries afresh every time,
+# and faulting their pages in adds an eighth to the layer's time.
+SLICE_BYTES = 8 << 20
+
 
 class RoutedExperts(nn.Module):
     """Stands in for transformers' experts module. The trainer, whose tokens come sorted, calls `run_sorted`.
@@ -43,8 +47,24 @@ class RoutedExperts(nn.Module):
 
     def run_sorted(self, rows: Tensor, counts: list[int], weights: Tensor) -> Tensor:
         """`rows` is `[sum(counts), hidden]`, sorted by expert; `weights` has the router's weight for each."""
-        inner = F.silu(self._project(0, rows, counts)) * self._project(1, rows, counts)
-        return self._project(2, (inner * weights[:, None]).to(rows.dtype), counts)
+        step = max(1, SLICE_BYTES * len(counts) // rows.nbytes) if rows.is_cpu and rows.nbytes else len(counts)
+        slices = [counts[first : first + step] for first in range(0, len(counts), step)]
+        loras: Any = self.loras
+        terms = {int(index): lora.in_slices(rows.dtype, list(map(len, slices))) for index, lora in loras.items()}
+
+        def project(index: int, number: int, x: Tensor) -> Tensor:
+            own = slices[number]
+            result = self.stacks[index](x, ([0] * (number * step) + own + [0] * len(counts))[: len(counts)])
+            return result + terms[index][number](x, own) if index in terms else result
+
+        def run(number: int, x: Tensor, routing: Tensor) -> Tensor:
+            inner = F.silu(project(0, number, x)) * project(1, number, x)
+            return project(2, number, (inner * routing[:, None]).to(x.dtype))
+
+        if len(slices) == 1:
+            return run(0, rows, weights)
+        lengths = list(map(sum, slices))
+        return torch.cat(list(map(run, range(len(slices)), rows.split(lengths), weights.split(lengths))))
 
     def _fusable(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> list[cpu.Matrices]:
         """Each projection's W, A and B, if one call of the CPU kernel should run the layer."""
@@ -61,7 +81,3 @@ class RoutedExperts(nn.Module):
             found += (*own, *cpu.NO_LORA)[:3]
         fits = hidden.shape == (len(choices), found[0].n_in) and weights.shape == choices.shape
         return found if fits else []  # The kernel checks no bounds, and the other path says what is wrong.
-
-    def _project(self, index: int, rows: Tensor, counts: list[int]) -> Tensor:
-        result = self.stacks[index](rows, counts)
-        return result + self.loras[str(index)](rows, counts) if str(index) in self.loras else result

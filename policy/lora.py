@@ -1,5 +1,7 @@
 """The low-rank term of one projection."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from torch import Tensor, nn
 
 from policy.kernels import cpu
 from policy.kernels.grouped_linear import grouped_linear
+
+RoutedTerm = Callable[[Tensor, list[int]], Tensor]
 
 
 class Lora(nn.Module):
@@ -24,7 +28,18 @@ class Lora(nn.Module):
         """For routed experts, `x` is sorted by expert and `counts` has each one's number of rows."""
         if counts is None:
             return self.expand(self.shrink(x))
-        a, b = _cast(self.a, x.dtype), _cast(self.b, x.dtype)
+        return self.in_slices(x.dtype, [len(counts)])[0](x, counts)
+
+    def in_slices(self, dtype: torch.dtype, sizes: list[int]) -> list[RoutedTerm]:
+        """The term for the first `sizes[0]` experts, the next `sizes[1]`, and so on.
+
+        A factor is cast once for them all, so that its gradient is summed before it is rounded.
+        """
+        factors = _cast(self.a, dtype), _cast(self.b, dtype)
+        a, b = ([one] * len(sizes) if 1 in (len(one), len(sizes)) else one.split(sizes) for one in factors)
+        return [partial(self._routed, *pair) for pair in zip(a, b, strict=True)]
+
+    def _routed(self, a: Tensor, b: Tensor, x: Tensor, counts: list[int]) -> Tensor:
         return grouped_linear(grouped_linear(x, a, counts) * self.scale, b, counts)
 
     def shrink(self, x: Tensor) -> Tensor:
