@@ -47,7 +47,9 @@ class RoutedExperts(nn.Module):
 
     def run_sorted(self, rows: Tensor, counts: list[int], weights: Tensor) -> Tensor:
         """`rows` is `[sum(counts), hidden]`, sorted by expert; `weights` has the router's weight for each."""
-        step = max(1, SLICE_BYTES * len(counts) // rows.nbytes) if rows.is_cpu and rows.nbytes else len(counts)
+        # In bf16, a shared factor's gradient would be rounded again with each slice.
+        is_sliced = rows.is_cpu and rows.dtype == torch.float32 and rows.nbytes > SLICE_BYTES
+        step = max(1, SLICE_BYTES * len(counts) // rows.nbytes) if is_sliced else len(counts)
         slices = [counts[first : first + step] for first in range(0, len(counts), step)]
         loras: Any = self.loras
         terms = {int(index): lora.in_slices(rows.dtype, list(map(len, slices))) for index, lora in loras.items()}

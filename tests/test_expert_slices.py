@@ -57,3 +57,17 @@ def test_slices_give_the_whole_layers_output_and_gradients(monkeypatch, slice_by
     for ours, exact in pairs:
         rounding = 2**-8 if ours.dtype == torch.bfloat16 else 0  # Once, however many slices there are.
         torch.testing.assert_close(ours.double(), exact, atol=1e-5 * exact.abs().max().item(), rtol=rounding)
+
+
+def test_in_bf16_a_shared_factors_gradient_does_not_depend_on_the_slice_size(monkeypatch):
+    torch.manual_seed(0)
+    stacks = {name: DenseStack(torch.randn(len(COUNTS), *shape).bfloat16()) for name, shape in SHAPES.items()}
+    layer, rows = experts.RoutedExperts(stacks), torch.randn(sum(COUNTS), 16).bfloat16()
+    a, b = nn.Parameter(torch.randn(1, 8, 16).bfloat16()), nn.Parameter(torch.randn(len(COUNTS), 24, 8).bfloat16())
+    layer.attach("up_proj", Lora(a, b, 0.5))
+
+    def gradient(slice_bytes):
+        monkeypatch.setattr(experts, "SLICE_BYTES", slice_bytes)
+        return torch.autograd.grad(layer.run_sorted(rows, COUNTS, torch.ones(len(rows))).sum(), a)[0]
+
+    assert torch.equal(gradient(1), gradient(rows.nbytes))
