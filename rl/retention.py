@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from rl.checkpoints import Checkpoint
 from rl.guard import Row, is_healthy
 
+_RECOVERY_STEPS = 5
+"""A collapsed policy samples a stray token now and then, and such a step shows no sign."""
+
 
 def last_healthy(checkpoints: Sequence[Checkpoint], rows: Sequence[Row], is_final: bool = False) -> Checkpoint | None:
     """An adapter is judged by the episodes that it plays, so by a later step than its own, unless it `is_final`."""
@@ -13,8 +16,10 @@ def last_healthy(checkpoints: Sequence[Checkpoint], rows: Sequence[Row], is_fina
     def is_good(checkpoint: Checkpoint) -> bool:
         if checkpoint.stage == "sft" or checkpoint.step == 0:  # DAPO has nothing earlier to go back to.
             return True
+        recent = range(checkpoint.step + 1 - _RECOVERY_STEPS, checkpoint.step + 1)
         later = range(checkpoint.step + 1, _step_that_plays(checkpoint, rows) + 1)
-        is_confirmed = health.get(checkpoint.step, True) and all(health.get(step, is_final) for step in later)
+        was_healthy = all(health.get(step, True) for step in recent)
+        is_confirmed = was_healthy and all(health.get(step, is_final) for step in later)
         return is_confirmed or checkpoint.is_marked_healthy
 
     return next(filter(is_good, reversed(checkpoints)), None)

@@ -146,15 +146,26 @@ def test_a_checkpoint_without_checksums_opens_and_one_of_a_later_format_is_refus
 def test_the_newest_the_best_and_the_last_healthy_are_kept_across_resumes(tmp_path):
     steps = [("sft", 2, {"eval/reward": 1}), ("dapo", 1, {"eval/reward": 3}), ("dapo", 2, {"eval/reward": 2})]
     steps += [("dapo", step, {"guard/unhealthy_steps": max(step - 4, 0)}) for step in range(3, 8)]
-    steps += [("dapo", step, {}) for step in (8, 9)]
+    steps += [("dapo", step, {}) for step in range(8, 14)]
     kept = []
     for stage, step, metrics in steps:
         with (folder := RunFolder(recipe_for(tmp_path))).opened():
             take_step(folder, stage, step, is_final=False, **metrics)
-        kept.append([int(name[-1]) for name in checkpoints_of(folder) if name.startswith("dapo")])
+        kept.append([int(name[-2:]) for name in checkpoints_of(folder) if name.startswith("dapo")])
     # Step 5 is the first to show a sign, and it played with the adapter of step 4.
-    assert kept[3:] == [[1, 2, 3], [1, 3, 4], [1, 3, 4, 5], [1, 3, 5, 6], [1, 3, 6, 7], [1, 3, 7, 8], [1, 8, 9]]
+    assert kept[3:9] == [[1, 2, 3], [1, 3, 4], [1, 3, 4, 5], [1, 3, 5, 6], [1, 3, 6, 7], [1, 3, 7, 8]]
+    # Step 12 is the fifth healthy one in a row, and step 13 plays with its adapter.
+    assert kept[9:] == [[1, 3, 8, 9], [1, 3, 9, 10], [1, 3, 10, 11], [1, 3, 11, 12], [1, 12, 13]]
     assert "sft-000002" not in checkpoints_of(folder)
+
+
+def test_a_collapsed_policy_that_strays_for_two_steps_has_not_recovered(tmp_path):
+    """The counts are of mario-tiny at a learning rate of 0.3, which repeats one episode from step 3 on."""
+    counts = [0, 0, 1, 2, 3, 0, 0, 1, 2, 3, 4, 0, 0, 1, 2, 3, 4, 5]
+    with (folder := RunFolder(recipe_for(tmp_path))).opened():
+        for step, count in enumerate(counts, 1):
+            take_step(folder, "dapo", step, is_final=False, **{"guard/unhealthy_steps": count})
+        assert folder.go_back_to_healthy().step == 1
 
 
 def test_with_overlap_a_checkpoint_is_judged_two_steps_later(tmp_path):
