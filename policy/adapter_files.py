@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from policy import peft_files
 from policy.cuts import Shape
 from policy.errors import InputError
-from policy.files import open_tensors, read_versioned, stream_tensors, tensor_file, write_versioned
+from policy.files import open_tensors, read_versioned, sha256_of, stream_tensors, tensor_file, write_versioned
 from policy.settings import AdapterSpec, ModelSettings
 
 if TYPE_CHECKING:
@@ -23,12 +23,14 @@ CONFIG, WEIGHTS = "adapter.json", "adapter.safetensors"
 
 def write_adapter(
     folder: Path, spec: AdapterSpec, shapes: Mapping[str, Shape], dtype: Any, tensors: Iterable[tuple[str, Tensor]]
-) -> None:
+) -> dict[str, str]:
+    """Returns the SHA-256 of each file, by its name."""
     folder.mkdir(parents=True, exist_ok=True)
-    stream_tensors(folder / WEIGHTS, shapes, dtype, tensors)
+    checksum = stream_tensors(folder / WEIGHTS, shapes, dtype, tensors)
     described: dict[str, Any] = {"lora": spec.settings.model_dump(), "experts_share_gate_up_a": spec.shares_gate_up_a}
     described["tensors"] = len(shapes)
     write_versioned(folder / CONFIG, FORMAT_VERSION, described | ({"modules": spec.modules} if spec.modules else {}))
+    return {CONFIG: sha256_of(folder / CONFIG), WEIGHTS: checksum}
 
 
 def read_adapter(folder: Path, mapped: bool = False) -> Mapping[str, Tensor]:

@@ -1,9 +1,11 @@
 """Stored JSON and safetensors, with errors that name the file."""
 
+import hashlib
 import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -90,13 +92,25 @@ def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
     partial.replace(path)
 
 
-def stream_tensors(path: Path, shapes: Mapping[str, Shape], dtype: Any, tensors: Iterable[tuple[str, Any]]) -> None:
-    """Write safetensors as they come, in the order of `shapes`. The library would need them all at once."""
-    with path.open("wb") as file:
-        file.write(tensors_header(shapes, dtype))
+def stream_tensors(path: Path, shapes: Mapping[str, Shape], dtype: Any, tensors: Iterable[tuple[str, Any]]) -> str:
+    """Write safetensors as they come, in the order of `shapes`. The library would need them all at once.
+
+    Returns the file's SHA-256, which a second thread computes during the writes.
+    """
+    digest = hashlib.sha256(header := tensors_header(shapes, dtype))
+    with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
+        file.write(header)
         for (name, shape), (given, tensor) in zip(shapes.items(), tensors, strict=True):
             assert (given, tensor.shape, tensor.dtype) == (name, shape, dtype)
-            file.write(bytes_of(tensor))
+            hashing = hasher.submit(digest.update, data := bytes_of(tensor))
+            file.write(data)
+            hashing.result()  # Or tensors would pile up behind a slow hash.
+    return digest.hexdigest()
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def tensors_header(shapes: Mapping[str, Shape], dtype: Any) -> bytes:

@@ -1,6 +1,5 @@
 """Checkpoints: folders that appear whole or not at all."""
 
-import hashlib
 import re
 import shutil
 from collections.abc import Callable, Iterable
@@ -11,7 +10,7 @@ from typing import Any
 
 from policy.adapter_files import read_spec
 from policy.errors import InputError
-from policy.files import flush_to_disk, open_tensors, read_json, read_versioned, write_versioned
+from policy.files import flush_to_disk, open_tensors, read_json, read_versioned, sha256_of, write_versioned
 from policy.prepare import expert_format
 from policy.settings import ModelSettings
 from policy.source import find_source
@@ -20,6 +19,9 @@ from rl.schema import STAGES, Stage
 FORMAT_VERSION = 1
 _STATE, _HEALTHY = "checkpoint.json", "healthy"
 _CONFIG = "config."
+
+Fill = Callable[[Path], dict[str, str]]
+"""Writes a checkpoint's adapter and optimizer into a folder. Returns each file's SHA-256, by its path in there."""
 
 
 def model_identity(model: ModelSettings) -> dict[str, Any]:
@@ -133,16 +135,15 @@ def folder_name(stage: Stage, step: int) -> str:
     return f"{stage}-{step:06d}"
 
 
-def write_checkpoint(checkpoint: Checkpoint, identity: dict[str, Any], fill: Callable[[Path], None]) -> None:
+def write_checkpoint(checkpoint: Checkpoint, identity: dict[str, Any], fill: Fill) -> None:
     root = checkpoint.folder.parent
     draft = _fresh_scratch(root)
     try:
         draft.mkdir(parents=True)
-        fill(draft)
+        checksums = fill(draft)
         _check_files(draft)  # The trainer wrote them, perhaps from another node.
-        names = sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
-        state = {"stage": checkpoint.stage, "step": checkpoint.step, "model": identity}
-        write_versioned(draft / _STATE, FORMAT_VERSION, state | {"sha256": _checksums(draft, names)})
+        state = {"stage": checkpoint.stage, "step": checkpoint.step, "model": identity, "sha256": checksums}
+        write_versioned(draft / _STATE, FORMAT_VERSION, state)
         for path in [*draft.rglob("*"), draft]:
             flush_to_disk(path)
     except OSError:
@@ -153,12 +154,8 @@ def write_checkpoint(checkpoint: Checkpoint, identity: dict[str, Any], fill: Cal
 
 
 def _checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    def checksum(name: str) -> tuple[str, str]:
-        with (folder / name).open("rb") as file:
-            return name, hashlib.file_digest(file, "sha256").hexdigest()
-
     with ThreadPoolExecutor() as pool:
-        return dict(pool.map(checksum, names))
+        return dict(pool.map(lambda name: (name, sha256_of(folder / name)), names))
 
 
 def _check_files(folder: Path) -> None:

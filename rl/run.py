@@ -40,6 +40,7 @@ class Run:
         self._start_metrics: dict[str, float] = {}
         self._warned_of: set[str] = set()
         self._is_between_updates = True  # The trainer is then as the last line of the metrics left it.
+        self._saved_at = time.monotonic()
 
     def remaining_steps(self, stage: Stage) -> Iterator[int]:
         """A stage that begins here gets a fresh optimizer. The caller must `record` each step."""
@@ -50,6 +51,7 @@ class Run:
                 self._trainer.start_stage(self._recipe.stage(stage))
             if stage == "dapo" and self.folder.checkpoint is None and step == 1:
                 self.folder.save_start(self._trainer.save)
+                self._saved_at = time.monotonic()
             self._start_metrics = {} if self.folder.rows else self._evaluate_start()
             self._timings, self._step_start = {}, time.perf_counter()
             yield step
@@ -124,8 +126,9 @@ class Run:
             raise
         self._append(row)
         self._check_target_is_reported(row)
-        if self._is_stage_over or "eval/reward" in row or step % self._recipe.checkpoint.every == 0:
-            self.folder.save_checkpoint(stage, step, self._trainer.save)
+        unsaved_seconds = time.monotonic() - self._saved_at
+        if self._is_stage_over or "eval/reward" in row or self._recipe.checkpoint.is_due(step, unsaved_seconds):
+            self._save(stage, step)
         self.folder.prune(is_final=self._is_stage_over)
         self._display.show(
             [row for row in self.folder.rows[-100:] if row["stage"] == stage], steps, self._is_stage_over
@@ -141,9 +144,13 @@ class Run:
         last = (rows[-1]["stage"], rows[-1]["step"]) if rows and self._is_between_updates else None
         return None if saved and (saved.stage, saved.step) == last else last
 
+    def _save(self, stage: Stage, step: int) -> None:
+        self.folder.save_checkpoint(stage, step, self._trainer.save)
+        self._saved_at = time.monotonic()  # From the end of the save, so that slow storage still leaves time to train.
+
     def _save_last_step(self) -> None:
         if unsaved := self._unsaved_step():
-            self.folder.save_checkpoint(*unsaved, self._trainer.save)
+            self._save(*unsaved)
             self.folder.prune(is_final=False)
         if saved := self.folder.checkpoint:
             log.warning(f"the run is saved at {saved.stage} step {saved.step}")

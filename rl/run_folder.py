@@ -16,6 +16,7 @@ from policy.files import flush_to_disk, read_versioned, write_versioned
 from rl import retention
 from rl.checkpoints import (
     Checkpoint,
+    Fill,
     folder_name,
     list_checkpoints,
     model_identity,
@@ -143,14 +144,14 @@ class RunFolder:
         with (self.path / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(row) + "\n")
 
-    def save_checkpoint(self, stage: Stage, step: int, fill: Callable[[Path], None]) -> None:
+    def save_checkpoint(self, stage: Stage, step: int, fill: Fill) -> None:
         flush_to_disk(self.path / "metrics.jsonl")
         checkpoint = Checkpoint(self._checkpoints / folder_name(stage, step), stage, step)
         write_checkpoint(checkpoint, self._identity, fill)
         self.checkpoint = checkpoint
         self._copy_adapter(checkpoint)
 
-    def save_start(self, fill: Callable[[Path], None]) -> None:
+    def save_start(self, fill: Fill) -> None:
         """Where DAPO begins with no SFT. It stays hidden, and binds no resume, unless the guard goes back to it."""
         if self._start.folder.exists():
             self._start.delete()

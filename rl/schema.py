@@ -55,8 +55,13 @@ class EvalSettings(Section):
 class CheckpointSettings(Section):
     every: int = Field(default=10, ge=1)
     """Steps between checkpoints. An evaluation, and the end of a stage, make one too."""
+    minutes: float | None = Field(default=15, gt=0)
+    """A step that ends this long after the last checkpoint makes one too. null saves by steps alone."""
     keep: int = Field(default=3, ge=1)
     """The newest. The best by evaluation and the last healthy one are kept too."""
+
+    def is_due(self, step: int, unsaved_seconds: float) -> bool:
+        return step % self.every == 0 or (self.minutes is not None and unsaved_seconds >= 60 * self.minutes)
 
 
 class GuardSettings(Section):

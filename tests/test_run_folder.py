@@ -1,3 +1,4 @@
+import hashlib
 import json
 import re
 import shutil
@@ -22,6 +23,11 @@ def recipe_for(tmp_path, *overrides):
     return load_recipe("mario-tiny", [*basics, "dapo.target={metric: x, value: 0.5, steps: 2}", *overrides])
 
 
+def checksums_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != "checkpoint.json")
+    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
 def take_step(folder, stage, step, save=True, x=0, is_final=True, **metrics):
     def fill(draft):
         write_adapter(
@@ -32,6 +38,7 @@ def take_step(folder, stage, step, save=True, x=0, is_final=True, **metrics):
             [(f"{stage} {step}", torch.ones(4))],
         )
         save_file({}, draft / "optimizer.safetensors")
+        return checksums_in(draft)
 
     folder.append({"stage": stage, "step": step, "x": x, **metrics})
     if save:
@@ -74,7 +81,7 @@ def test_a_save_that_fails_leaves_the_older_checkpoints(tmp_path, interrupted):
         raise OSError("No space left on device")
 
     with pytest.raises(InputError, match="not an adapter"):
-        interrupted.save_checkpoint("dapo", 2, lambda draft: None)
+        interrupted.save_checkpoint("dapo", 2, lambda draft: {})
     with pytest.raises(OSError):
         interrupted.save_checkpoint("dapo", 2, fill_the_disk)
     folder = RunFolder(recipe_for(tmp_path))
@@ -89,12 +96,23 @@ def test_a_full_disk_is_explained_with_the_checkpoint_that_stands(tmp_path, inte
 
     def save_to_a_full_disk(draft):
         (draft / "optimizer.safetensors").symlink_to("/dev/full")
-        trainer.save(draft)
+        return trainer.save(draft)
 
     message = r"No space left.* goes on from checkpoint .*dapo-000001"
     with pytest.raises(CheckFailed, match=message), (folder := RunFolder(recipe_for(tmp_path))).opened():
         folder.save_checkpoint("dapo", 2, save_to_a_full_disk)
     assert checkpoints_of(folder) == ["dapo-000001", "sft-000002"] and not folder.checkpoint.damage()
+
+
+def test_a_save_has_the_checksum_of_every_file_without_reading_the_tensors_back(tmp_path, interrupted, monkeypatch):
+    read, file_digest = [], hashlib.file_digest
+    trainer = make_trainer(model_settings())
+    monkeypatch.setattr(hashlib, "file_digest", lambda file, kind: read.append(file.name) or file_digest(file, kind))
+    interrupted.save_checkpoint("dapo", 2, trainer.save)
+    folder = interrupted.checkpoint.folder
+    stored = json.loads((folder / "checkpoint.json").read_text())
+    assert stored["sha256"] == checksums_in(folder) and len(stored["sha256"]) == 3 and stored["format_version"] == 1
+    assert not [name for name in read if name.endswith(".safetensors")]
 
 
 DAMAGES = {

@@ -102,7 +102,8 @@ class Trainer:
         dtype = self.adapter.dtype if kind == "weight" else torch.float32
         return gather_layers(self.adapter, self.optimizer.pieces(kind), dtype, self._device)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path) -> dict[str, str]:
+        """Rank 0 writes, and returns each file's SHA-256 by its path in `folder`."""
         shapes, steps = self.adapter.shapes, torch.tensor(float(self.optimizer.steps))
         weights = (item for layer in self.gathered("weight") for item in layer.items())
         state = (
@@ -113,15 +114,17 @@ class Trainer:
         )
         if torch.distributed.get_rank() != 0:
             list(weights), list(state)  # They give nothing here, and send this rank's parts.
-            return
-        write_adapter(folder / "adapter", self.adapter.spec, shapes, self.adapter.dtype, weights)
+            return {}
+        written = write_adapter(folder / "adapter", self.adapter.spec, shapes, self.adapter.dtype, weights)
         counts = {f"{name}.step": steps for name in shapes}
         state_shapes = {f"{name}.{kind}": shape for kind in STATE for name, shape in shapes.items()} | dict.fromkeys(
             counts, ()
         )
-        stream_tensors(
+        checksums = {f"adapter/{name}": checksum for name, checksum in written.items()}
+        checksums["optimizer.safetensors"] = stream_tensors(
             folder / "optimizer.safetensors", state_shapes, torch.float32, itertools.chain(state, counts.items())
         )
+        return checksums
 
     def restore(self, folder: Path, settings: StageSettings) -> None:
         """Go on with the stage that was saved in `folder`, by any layout."""
