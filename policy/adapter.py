@@ -98,7 +98,7 @@ class Adapter:
     def load(self, tensors: Mapping[str, Tensor], source: str) -> None:
         """From whole tensors."""
         for name, part in self._checked(tensors, source):
-            self._factors[name].copy_(part)
+            self._factors[name].copy_(part, non_blocking=part.is_cpu)  # Or each copy would wait for the GPU.
 
     def shards(self) -> Iterator[bytes]:
         return map(as_shard, self._layers())

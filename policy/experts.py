@@ -16,6 +16,15 @@ from policy.stacks import FUSED_MAX_ROWS, Stack
 SLICE_BYTES = 8 << 20
 
 
+def sum_by_token(rows: Tensor, tokens: Tensor, count: int) -> Tensor:
+    """`[count, hidden]`, from experts' outputs and the token of each. Every token has equally many.
+
+    On a GPU, `index_add_` would add them in the order in which its threads arrive, and round after each.
+    """
+    by_token = rows.index_select(0, tokens.argsort(stable=True))
+    return by_token.unflatten(0, (count, len(rows) // max(count, 1))).sum(1)
+
+
 class RoutedExperts(nn.Module):
     """Stands in for transformers' experts module. The trainer, whose tokens come sorted, calls `run_sorted`.
 
@@ -43,7 +52,7 @@ class RoutedExperts(nn.Module):
         # The layer's one sync with the host. bincount would add two more, to check its input.
         counts = choices.new_zeros(self.num_experts).scatter_add_(0, choices, torch.ones_like(choices)).tolist()
         rows = self.run_sorted(hidden_states.index_select(0, tokens), counts, top_k_weights.flatten()[order])
-        return torch.zeros_like(hidden_states).index_add_(0, tokens, rows.to(hidden_states.dtype))
+        return sum_by_token(rows, tokens, len(hidden_states)).to(hidden_states.dtype)
 
     def run_sorted(self, rows: Tensor, counts: list[int], weights: Tensor) -> Tensor:
         """`rows` is `[sum(counts), hidden]`, sorted by expert; `weights` has the router's weight for each."""

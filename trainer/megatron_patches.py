@@ -1,6 +1,6 @@
-"""Every patch of megatron-core. It assumes CUDA and NCCL, and all but one of these make it run on a CPU, over gloo.
+"""Every patch of megatron-core. It assumes CUDA and NCCL, and most of these make it run on a CPU, over gloo.
 
-Megatron's modules are given a stand-in for `torch`, so the rest of the process sees the real one.
+For that, Megatron's modules are given a stand-in for `torch`, so the rest of the process sees the real one.
 """
 
 import functools
@@ -10,11 +10,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from megatron.core import optimizer
+from megatron.core import optimizer, parallel_state, utils
+from megatron.core.optimizer import clip_grads
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
 from policy.errors import InputError
+from policy.experts import sum_by_token
 
 
 class _Overlay:
@@ -81,14 +83,40 @@ TORCH = _Overlay(
 )
 
 
-def patch_router() -> None:
-    """Megatron casts the input to the fp32 router only in its own product, not in Transformer Engine's."""
+def _unpermute(rows: torch.Tensor, tokens: torch.Tensor, restore_shape: torch.Size, **unused: Any) -> torch.Tensor:
+    """Megatron's adds with atomics, so a forward pass would not repeat, and a recomputed layer would differ."""
+    return sum_by_token(rows, tokens, restore_shape[0])
+
+
+def _l2_norm(chunk: int, flag: torch.Tensor, lists: list[list[torch.Tensor]], each: bool) -> tuple[torch.Tensor, None]:
+    """Without Transformer Engine or Apex, Megatron's waits for the GPU once for each gradient."""
+    return torch.nn.utils.get_total_norm(lists[0]).reshape(1), None
+
+
+def _lazy_nccl_options(name: str, configs: object) -> Any:
+    """Megatron makes some twenty groups, and few are used. Each one's communicator would take GPU memory."""
+    options = torch.distributed.ProcessGroupNCCL.Options()
+    options.lazy_init = True
+    return options
+
+
+def patch_for(device: torch.device) -> None:
+    """Call before Megatron's groups are made, and once every Megatron module that will be used has been imported."""
+    # Megatron casts the input to the fp32 router only in its own product, not in Transformer Engine's.
     moe_utils.te_general_gemm = None
+    token_dispatcher.unpermute = _unpermute
+    if clip_grads.l2_norm_impl is utils.local_multi_tensor_l2_norm:
+        clip_grads.l2_norm_impl = _l2_norm
+    # Megatron's small fused functions would need a C++ compiler, and be compiled again as the packs' shapes change.
+    torch.compiler.set_stance("force_eager")
+    if device.type == "cuda":
+        parallel_state.get_nccl_options = _lazy_nccl_options
+    else:
+        _patch_for_cpu()
 
 
 @functools.cache
-def patch_for_cpu() -> None:
-    """Call once every Megatron module that will be used has been imported."""
+def _patch_for_cpu() -> None:
     if not optimizer.USING_PYTORCH_OPTIMIZER:
         raise InputError(
             "Megatron found the Adam of Transformer Engine or Apex, which needs a GPU: "
@@ -99,8 +127,6 @@ def patch_for_cpu() -> None:
             vars(module)["torch"] = TORCH
     for (owner, name), replacement in FUNCTIONS.items():
         setattr(owner, name, replacement)
-    # Megatron's small fused functions would take 16 seconds to compile, and gain nothing on a CPU.
-    torch.compiler.set_stance("force_eager")
 
 
 @contextmanager

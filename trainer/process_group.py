@@ -1,6 +1,8 @@
 """Setting up torch.distributed and Megatron's groups for this process."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -10,9 +12,12 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 
 from policy.errors import CheckFailed
 from trainer.layout import Layout, Peers, Place
-from trainer.megatron_patches import patch_for_cpu, patch_router
+from trainer.megatron_patches import patch_for
 
-_TIMEOUT_MINUTES = 120  # One rank may wait for another to load its share of the base.
+# How long a rank waits in a collective. The longest healthy wait is for another pipeline stage's pass over one pack,
+# which can take a CPU an hour. gloo needs no timeout to notice a dead rank.
+COMPUTE_MINUTES: dict[str, float] = {"nccl": 15, "gloo": 120}
+STORAGE_MINUTES = 120
 
 
 def join(layout: Layout, peers: Peers | None, device: torch.device) -> None:
@@ -20,17 +25,17 @@ def join(layout: Layout, peers: Peers | None, device: torch.device) -> None:
     if not dist.is_initialized():
         if peers is None or peers.on_one_node:  # Even a group of one listens, by default on the host's address.
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        store = dist.FileStore(str(peers.meeting_file), layout.ranks) if peers else dist.HashStore()
+        store.set_timeout(timedelta(minutes=STORAGE_MINUTES))  # Ranks meet there again for each lazy communicator.
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=dist.FileStore(str(peers.meeting_file), layout.ranks) if peers else dist.HashStore(),
+            store=store,
             rank=peers.rank if peers else 0,
             world_size=layout.ranks if peers else 1,
-            timeout=timedelta(minutes=_TIMEOUT_MINUTES),
+            timeout=timedelta(minutes=STORAGE_MINUTES),  # Until `wait_until_all_have_loaded`.
             device_id=device if device.type == "cuda" else None,
         )
-    patch_router()
-    if device.type == "cpu":
-        patch_for_cpu()
+    patch_for(device)
     if not groups.model_parallel_is_initialized() or _current_layout() != layout:
         groups.destroy_model_parallel()
         groups.initialize_model_parallel(
@@ -38,15 +43,37 @@ def join(layout: Layout, peers: Peers | None, device: torch.device) -> None:
             pipeline_model_parallel_size=layout.pp,
             expert_model_parallel_size=layout.ep,
             expert_tensor_parallel_size=layout.etp,
-            distributed_timeout_minutes=_TIMEOUT_MINUTES,
+            distributed_timeout_minutes=_compute_minutes(),
             create_gloo_process_groups=False,
         )
         initialize_rng_tracker(inference_rng_tracker=True, force_reset=True)  # No pass draws a random number.
+        if device.type == "cuda" and layout.pp > 1:
+            # A communicator is made by all of a group's ranks at once, but stages exchange only in pairs.
+            dist.all_reduce(torch.zeros(1, device=device), group=groups.get_pipeline_model_parallel_group())
     # Each rank reads its share by our order. Under another, it would compute with its neighbour's experts.
     if (_current_layout(), _current_place()) != (layout, layout.place(dist.get_rank())):
         raise CheckFailed(
             f"Megatron puts rank {dist.get_rank()} at {_current_place()} of {_current_layout()}, not {layout}"
         )
+
+
+@contextmanager
+def waiting_for_storage() -> Iterator[None]:
+    """Within it, a collective of all ranks may wait for one that reads or writes."""
+    dist.set_timeout(timedelta(minutes=STORAGE_MINUTES))
+    try:
+        yield
+    finally:  # A collective that NCCL has only queued keeps the timeout that it was given.
+        dist.set_timeout(timedelta(minutes=_compute_minutes()))
+
+
+@waiting_for_storage()
+def wait_until_all_have_loaded(device: torch.device) -> None:
+    sum_over_ranks(torch.zeros(1, device=device)).item()
+
+
+def _compute_minutes() -> float:
+    return COMPUTE_MINUTES["nccl" if dist.get_backend() == "nccl" else "gloo"]
 
 
 def _current_layout() -> Layout:

@@ -32,7 +32,7 @@ from trainer.model import LanguageModel
 from trainer.optimizer import STATE, Optimizer
 from trainer.passes import Passes
 from trainer.probing import PROBE_TOKENS, Prober, every_token
-from trainer.process_group import join
+from trainer.process_group import join, wait_until_all_have_loaded, waiting_for_storage
 from trainer.replicas import mark_factors
 from trainer.reports import DapoReport, StepReport
 from trainer.settings import DapoUpdateSettings, StageSettings, TrainerSettings
@@ -60,6 +60,7 @@ class Trainer:
         self.adapter = Adapter.of(base, model, precision.adapter, self._device, self.model.share)
         mark_factors(self.adapter)
         fill_model(self.model, base, self.adapter, self._device)
+        wait_until_all_have_loaded(self._device)
         use_matmul(self.model, matmul)
         self._passes = Passes(self.model, settings.layout, self._device)
         self._prober = Prober(self.adapter, self._passes, base.config.vocab_size, precision.activations, self._device)
@@ -102,6 +103,7 @@ class Trainer:
         dtype = self.adapter.dtype if kind == "weight" else torch.float32
         return gather_layers(self.adapter, self.optimizer.pieces(kind), dtype, self._device)
 
+    @waiting_for_storage()
     def save(self, folder: Path) -> dict[str, str]:
         """Rank 0 writes, and returns each file's SHA-256 by its path in `folder`."""
         shapes, steps = self.adapter.shapes, torch.tensor(float(self.optimizer.steps))
