@@ -49,14 +49,13 @@ def required_by(requirements):
 def repository(tmp_path_factory):
     """The files as they stand, as a checkout may have no history, or uncommitted changes."""
     folder = tmp_path_factory.mktemp("repository")
-    for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
+    listing = "ls-files", "-z", "--cached", "--others", "--exclude-standard"
+    for name in run("git", "-c", f"safe.directory={ROOT}", *listing, cwd=ROOT).split("\0"):  # Whoever owns it.
         if (ROOT / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, folder / name)
-    plain = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-    plain["GIT_CONFIG_GLOBAL"] = os.devnull
     for arguments in (["init"], ["add", "."], ["commit", "-m", "All files"]):
-        run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *arguments, cwd=folder, env=plain)
+        run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *arguments, cwd=folder)
     return folder
 
 
