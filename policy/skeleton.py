@@ -24,11 +24,16 @@ def make_config(described: dict[str, Any], name: str) -> Any:
 def empty_model(config: Any) -> Any:
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
     except (KeyError, ValueError, ImportError, ZeroDivisionError) as error:
         raise InputError(
             f"transformers cannot build a model from the config.json of {config.name_or_path}, so correct it: {error!r}"
         ) from error
+    for name, module in model.named_modules():
+        # transformers gives MLA's latent norms 1e-6, whatever the config says. SGLang and vLLM follow the config.
+        if name.endswith((".q_a_layernorm", ".kv_a_layernorm")):
+            module.variance_epsilon = config.rms_norm_eps
+    return model
 
 
 def logical_shapes(model: Any) -> dict[str, tuple[int, ...]]:

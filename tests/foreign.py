@@ -10,7 +10,7 @@ from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.oracle import decode_nvfp4, save_sharded, stored_in
+from tests.oracle import as_served, decode_nvfp4, save_sharded, stored_in
 
 EXPERTS, EVERYTHING = r"\.experts\.\d", r"_proj|\.wq_b|lm_head"
 FP8_BLOCK = (32, 48)  # Not square, and leaving partial blocks at the edges.
@@ -76,7 +76,7 @@ def save_quantized(model, folder, tool, pattern=EXPERTS):
     save_sharded(folder, tensors)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": CONFIGS[tool]}))
-    return reference
+    return as_served(reference)
 
 
 def edit_adapter(folder, change):
@@ -106,4 +106,4 @@ def save_per_expert_adapter(model, folder, rank=4, alpha=12):
             merged[name] += alpha / rank * tensors[key.replace("lora_A", "lora_B")] @ a
     model.save_pretrained(folder / "merged")
     save_file(merged, folder / "merged" / "model.safetensors")
-    return AutoModelForCausalLM.from_pretrained(folder / "merged", dtype=torch.float32)
+    return as_served(AutoModelForCausalLM.from_pretrained(folder / "merged", dtype=torch.float32))

@@ -26,12 +26,21 @@ def stored_in(folder):
     return {name: t.clone() for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
 
 
+def as_served(model):
+    """transformers' GLM has 1e-6 in MLA's two latent norms. SGLang and vLLM have the config's epsilon there."""
+    if model.config.model_type == "glm_moe_dsa":
+        for layer in model.model.layers:
+            layer.self_attn.q_a_layernorm.variance_epsilon = model.config.rms_norm_eps
+            layer.self_attn.kv_a_layernorm.variance_epsilon = model.config.rms_norm_eps
+    return model
+
+
 def stock_model_of(folder):
     """transformers' own model in fp32, holding what a ModelOpt checkpoint decodes to."""
     config = GlmMoeDsaConfig.from_pretrained(folder)
     del config.quantization_config
     stored = stored_in(folder)
-    model = GlmMoeDsaForCausalLM(config).float().eval()
+    model = as_served(GlmMoeDsaForCausalLM(config).float().eval())
 
     def decoded(name):
         return decode_nvfp4(*(stored[f"{name}.weight{suffix}"] for suffix in ("", "_scale", "_scale_2")))

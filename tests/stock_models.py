@@ -9,6 +9,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.oracle import as_served
+
 VOCABULARY = 96
 _COMMON = dict(
     vocab_size=VOCABULARY,
@@ -64,7 +66,7 @@ KINDS = tuple(_CONFIGS)
 
 def make_stock(kind, **config_changes):
     config = AutoConfig.for_model(kind, **copy.deepcopy(_COMMON | _CONFIGS[kind] | config_changes))
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = as_served(AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval())
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         _randomize(tensor, generator, std=0.1, mean=float(name.endswith("norm.weight")))

@@ -5,8 +5,9 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import MistralConfig
+from transformers import AutoModelForCausalLM, MistralConfig
 
+import nibble
 from policy.adapter_files import read_adapter
 from policy.errors import InputError
 from rollout.embedded import EmbeddedEngine
@@ -73,6 +74,24 @@ def stored(folder, stock, peft=None, dtype="fp32", **keys):
 def check_scores(trainer, engine, version, expected):
     for scores in (trainer.score(SEQUENCES), [engine.score(ids, version) for ids in SEQUENCES]):
         torch.testing.assert_close([torch.tensor(found) for found in scores], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("norm", ["q_a_layernorm", "kv_a_layernorm"])
+def test_glms_latent_norms_have_the_configs_epsilon(tmp_path, norm):
+    """The epsilon is about the latents' own variance, so that either norm alone shows."""
+    served, ids = make_stock("glm_moe_dsa", rms_norm_eps=0.1), SEQUENCES[1]
+    settings, expected = stored(tmp_path, served), logprobs_of(served, ids)
+    found = [
+        torch.tensor(make_trainer(settings).score([ids])[0]),
+        torch.tensor(EmbeddedEngine(settings).score(ids, None)),
+        logprobs_of(nibble.load(settings.base, "none"), ids),
+    ]
+    torch.testing.assert_close(found, [expected] * 3, atol=1e-4, rtol=0)
+
+    for layer in AutoModelForCausalLM.from_pretrained(settings.base).model.layers:
+        stock_epsilon = getattr(layer.self_attn, norm).variance_epsilon
+        getattr(served.model.layers[layer.self_attn.layer_idx].self_attn, norm).variance_epsilon = stock_epsilon
+    assert (logprobs_of(served, ids) - expected).abs().max() > 0.01, "transformers is mended: drop nibble's patch"
 
 
 def logprobs_and_gradients_of(peft, folder):

@@ -14,7 +14,7 @@ from policy.source import find_source
 from tests import foreign
 from tests.agreement import assert_library_and_trainer_match, assert_same_logits
 from tests.builders import edit_json, make_trainer, model_settings, nibble_command, tiny_glm
-from tests.oracle import save_sharded, stored_in
+from tests.oracle import as_served, save_sharded, stored_in
 from tests.stock_models import make_stock
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
@@ -39,7 +39,7 @@ def test_a_quantized_checkpoint_gives_the_logits_of_its_decoded_weights(tmp_path
 @pytest.mark.parametrize("kind", ["glm_moe_dsa", "granitemoe"])
 def test_an_unquantized_checkpoint_is_read_under_either_of_transformers_names(tmp_path, kind, dtype, published_names):
     make_stock(kind).to(dtype).save_pretrained(tmp_path, max_shard_size="100KB", save_original_format=published_names)
-    expected = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    expected = as_served(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))
     assert_same_logits(nibble.load(tmp_path, "none"), expected)
 
 

@@ -18,7 +18,7 @@ from rl.run_folder import RunFolder
 from tests import foreign
 from tests.agreement import assert_same_logits
 from tests.builders import make_trainer, nibble_command, same_bits, tiny_glm
-from tests.oracle import stock_model_of, stored_in
+from tests.oracle import as_served, stock_model_of, stored_in
 from tests.stock_models import KINDS, make_stock
 from tests.test_peft_import import OPTIONS, save_with_peft
 
@@ -111,7 +111,7 @@ def load_whole(folder, **options):
         folder, dtype=torch.float32, output_loading_info=True, **options
     )
     assert not any(report.values())
-    return model
+    return as_served(model)
 
 
 def assert_within_one_rounding(found, expected, step):

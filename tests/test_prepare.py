@@ -18,7 +18,7 @@ from policy.prepare import prepare_base
 from tests import foreign
 from tests.agreement import assert_same_logits, logits_of
 from tests.builders import model_settings, nibble_command
-from tests.oracle import stored_in
+from tests.oracle import as_served, stored_in
 from tests.stock_models import make_stock
 
 
@@ -65,7 +65,7 @@ def test_the_first_layers_become_a_checkpoint_that_transformers_loads(tmp_path, 
     del model.model.layers[2:]
     loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
-    assert_same_logits(loaded, model)
+    assert_same_logits(as_served(loaded), model)
 
 
 @pytest.mark.parametrize("tool", [foreign.modelopt, foreign.compressed_tensors, foreign.fp8])
