@@ -38,6 +38,7 @@ rollout:
   gpus: 8
   max_tokens: 32  # Eight presses, and the end of the turn.
   history: all
+  routing_replay: true  # In bf16, near ties send a token to other experts in the trainer than in SGLang.
   sglang: {concurrency: 64}  # With more long episodes at once, they would evict each other from the cache.
 plan:
   gpu: B200
