@@ -1,4 +1,4 @@
-# The first 5 layers of GLM-5.2, 3 dense and 2 with experts, on one or two GPUs.
+# The first 5 layers of GLM-5.2, 3 dense and 2 with experts, on one or two GPUs of 80 GB.
 # It tries the real weights, shapes and tokenizer cheaply. So few layers are no language model.
 run_dir: runs/glm-5.2-5-layers
 model:

@@ -38,7 +38,8 @@ rollout:
   colocate: true
   max_tokens: 32  # Eight presses, and the end of the turn.
   history: all
+  routing_replay: true  # In bf16, near ties send a token to other experts in the trainer than in SGLang.
   sglang:
-    concurrency: 16  # The KV cache holds 16 episodes of half the budget. More would evict each other's prefixes.
+    concurrency: 14  # The KV cache holds 14 episodes of half the budget. More would evict each other's prefixes.
 plan:
   gpu: B200

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 
 from policy.errors import CheckFailed
 from policy.settings import ModelSettings
@@ -11,6 +12,8 @@ from rl.checkpoints import Checkpoint
 from rl.demonstrations import teacher_episodes
 from rl.display import StepDisplay
 from rl.loop import run_dapo, run_sft
+from rl.memory.usage import log_usage
+from rl.plan import plan_for_a_gpu
 from rl.run import Run
 from rl.run_folder import RunFolder
 from rl.schema import Recipe
@@ -66,8 +69,9 @@ def _train(
         trainer.restore(checkpoint.folder, recipe.stage(checkpoint.stage))
     else:
         trainer.load_first_adapter()
+    planned = plan_for_a_gpu(recipe.model_copy(update={"model": _model_to_load(recipe, folder)}))
     with StepDisplay().live() as display:
-        run = Run(recipe, folder, trainer, rollouts, display, tracker)
+        run = Run(recipe, folder, trainer, rollouts, display, tracker, partial(log_usage, planned, trainer.gpu_usage))
         with run.saved_if_cut_short():
             if recipe.sft:
                 run_sft(run, trainer, sft_data, recipe.sft, recipe.seed)

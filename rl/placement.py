@@ -33,6 +33,11 @@ class Slot:
     threads: int = 1
     """For torch."""
 
+    @property
+    def shares_gpu(self) -> bool:
+        """Whether Ray has given it only part of one."""
+        return 0 < self.options["num_gpus"] < 1
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -135,7 +140,10 @@ def _gpu_shares(gpus: int, ranks: int, replicas: int, may_grow: bool) -> tuple[f
         )
     if is_too_small or gpus >= ranks + replicas:
         return 1.0, 1.0
-    log.warning(f"there are {gpus} GPUs for {ranks} trainer ranks and {replicas} engines, so they share them")
+    log.warning(
+        f"there are {gpus} GPUs for {ranks} trainer ranks and {replicas} engines, so they share them. "
+        "A plan for a named plan.gpu counts that only with plan.shared=true"
+    )
     left = 1 - _SHARED_TRAINER_GPU if ranks else 1
     return _SHARED_TRAINER_GPU, math.floor(1000 * left / math.ceil(replicas / gpus)) / 1000
 

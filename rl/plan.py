@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterator
 
 from policy.errors import InputError
-from rl.memory.colocation import PROBE_TOKENS, Colocation, Phase
+from rl.memory.colocation import Colocation, Phase
 from rl.memory.engines import Engine
 from rl.memory.machine import machine_for
-from rl.memory.outline import outline_of
+from rl.memory.outline import Outline, outline_of
 from rl.memory.ranks import RankMemory, Ranks
 from rl.memory.report import Plan
 from rl.schema import Recipe
@@ -41,15 +41,26 @@ def make_plan(recipe: Recipe) -> Plan:
     return _Planner(recipe).plan()
 
 
+def plan_for_a_gpu(recipe: Recipe) -> RankMemory:
+    """The fullest rank, whether or not this host has a GPU."""
+    ranks, settings = _ranks_of(recipe, outline_of(recipe.model, on_gpu=True)), recipe.trainer
+    layout, tokens = settings.layout, settings.token_budget
+    stages = (ranks.memory(layout, stage, tokens, settings.recompute) for stage in range(layout.pp))
+    return max(stages, key=lambda stage: stage.total_bytes)
+
+
+def _ranks_of(recipe: Recipe, outline: Outline) -> Ranks:
+    return Ranks(outline, with_entropy=bool(recipe.dapo and recipe.dapo.entropy))
+
+
 class _Planner:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._machine = recipe, machine_for(recipe.plan.gpu, recipe.model.device)
         self._outline = outline_of(recipe.model, self._machine.on_gpu)
         self._outline.model.check(recipe.trainer.layout)
-        self._ranks = Ranks(self._outline, with_entropy=bool(recipe.dapo and recipe.dapo.entropy))
+        self._ranks = _ranks_of(recipe, self._outline)
         episodes = max(recipe.eval.episodes, recipe.dapo.groups * recipe.dapo.group_size if recipe.dapo else 1)
         is_sglang = recipe.rollout.engine == "sglang"
-        self._shares_if_short = not is_sglang
         is_attached = is_sglang and not recipe.rollout.launches_servers  # They are on the user's own machines.
         self._replicas = recipe.rollout.replicas if recipe.plays and not is_attached else 0
         self._is_colocated = recipe.rollout.colocate and self._machine.on_gpu and self._replicas > 0
@@ -82,18 +93,30 @@ class _Planner:
             bisect.bisect_right(lengths, capacity, key=lambda length: self._needed(layout, length, recompute)),
             tuple(itertools.islice(self._layouts_that_fit(), _SUGGESTIONS)) if needed > capacity else (),
             cache_tokens,
-            self._colocation(layout, tokens, recompute, cache_tokens) if self._is_colocated else None,
+            self._colocation(layout, tokens, recompute, cache_tokens) if self._engines_beside_a_rank(layout) else None,
         )
 
+    def _engines_beside_a_rank(self, layout: Layout) -> int:
+        """On its GPU. As in placement, embedded engines go there if there are too few GPUs."""
+        if self._recipe.rollout.engine == "sglang" or not self._machine.on_gpu:
+            return int(self._is_colocated)
+        gpus = self._gpus(layout)
+        return math.ceil(self._replicas / gpus) if layout.ranks <= gpus < layout.ranks + self._replicas else 0
+
+    def _gpus(self, layout: Layout) -> int:
+        """For the ranks and the embedded engines."""
+        return layout.ranks if self._recipe.plan.shared else self._machine.gpus or layout.ranks + self._replicas
+
     def _colocation(self, layout: Layout, tokens: int, recompute: bool, cache_tokens: int | None = None) -> Colocation:
-        """Beside the fullest rank. Without `cache_tokens`, the engine has the least cache that will do."""
-        at_work, at_rest = (
-            max(stage.total_bytes for stage in self._stages(layout, length, recompute))
-            for length in (tokens, PROBE_TOKENS)
-        )
+        """Beside the fullest rank. Without `cache_tokens`, SGLang has the least cache that will do."""
+        stages, engines = self._stages(layout, tokens, recompute), self._engines_beside_a_rank(layout)
+        stepping = max(stage.total_bytes for stage in stages)
+        playing = engines * self._engine.memory(tokens, cache_tokens).total_bytes
+        if self._recipe.rollout.overlap:  # They work at once, so each keeps its peak.
+            return Colocation(Phase(stepping, playing), Phase(stepping, playing))
         return Colocation(
-            stepping=Phase(at_work, self._engine.memory(tokens, cache_tokens=0).total_bytes),
-            playing=Phase(at_rest, self._engine.memory(tokens, cache_tokens).total_bytes),
+            stepping=Phase(stepping, engines * self._engine.resting_bytes(tokens)),
+            playing=Phase(max(stage.resting_bytes for stage in stages), playing),
         )
 
     def _cache_tokens(self, layout: Layout, tokens: int, recompute: bool) -> int:
@@ -105,20 +128,15 @@ class _Planner:
 
     def _needed(self, layout: Layout, tokens: int, recompute: bool) -> int:
         """On the fullest GPU, or in the RAM of the one host."""
-        if self._is_colocated:
-            return self._colocation(layout, tokens, recompute).peak_bytes
-        totals = [stage.total_bytes for stage in self._stages(layout, tokens, recompute)]
         engine = self._engine.memory(tokens).total_bytes if self._replicas else 0
+        if beside_a_rank := self._engines_beside_a_rank(layout):
+            has_spare_gpus = not self._is_colocated and self._gpus(layout) > layout.ranks
+            on_their_own = min(2 * beside_a_rank, self._replicas) * has_spare_gpus  # Ray packs fractions.
+            return max(self._colocation(layout, tokens, recompute).peak_bytes, engine * on_their_own)
+        totals = [stage.total_bytes for stage in self._stages(layout, tokens, recompute)]
         if not self._machine.on_gpu:
             in_object_store = self._ranks.synced_by_layer.total() * self._outline.factor_size * self._recipe.plays
             return sum(totals) * layout.ranks // layout.pp + engine * self._replicas + in_object_store
-        gpus = self._machine.gpus
-        if (
-            self._shares_if_short and gpus and layout.ranks <= gpus < layout.ranks + self._replicas
-        ):  # As placement does.
-            beside_a_rank = math.ceil(self._replicas / gpus)
-            on_their_own = min(2 * beside_a_rank, self._replicas) if gpus > layout.ranks else 0  # Ray packs fractions.
-            return max(max(totals) + engine * beside_a_rank, engine * on_their_own)
         return max(*totals, engine)
 
     def _layouts_that_fit(self) -> Iterator[Layout]:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from policy.errors import CheckFailed, Collapsed, InputError
@@ -33,9 +33,11 @@ class Run:
         rollouts: Rollouts | None,
         display: StepDisplay,
         tracker: Tracker,
+        after_first_step: Callable[[], None] = lambda: None,
     ) -> None:
         self.folder, self._recipe, self._trainer, self._rollouts = folder, recipe, trainer, rollouts
         self._display, self._tracker, self._interruption = display, tracker, Interruption()
+        self._after_first_step = after_first_step  # Of each stage, in this launch.
         self._timings: dict[str, float] = {}
         self._start_metrics: dict[str, float] = {}
         self._warned_of: set[str] = set()
@@ -46,7 +48,7 @@ class Run:
         """A stage that begins here gets a fresh optimizer. The caller must `record` each step."""
         self._stage, self._is_stage_over = stage, False
         self._first_norm = self._trainer.adapter_norms()[1]
-        for step in steps_left(self._recipe, self.folder, stage):
+        for step in (steps := steps_left(self._recipe, self.folder, stage)):
             if step == 1:
                 self._trainer.start_stage(self._recipe.stage(stage))
             if stage == "dapo" and self.folder.checkpoint is None and step == 1:
@@ -55,6 +57,8 @@ class Run:
             self._start_metrics = {} if self.folder.rows else self._evaluate_start()
             self._timings, self._step_start = {}, time.perf_counter()
             yield step
+            if step == steps[0]:
+                self._after_first_step()
             if self._is_stage_over:
                 return
 

@@ -82,6 +82,8 @@ class PlanSettings(Section):
 
     null plans for this host, and only warns.
     """
+    shared: bool = False
+    """Plan the embedded engines on the trainer's GPUs, where they run if the cluster has no others."""
 
     @field_validator("gpu")
     @classmethod

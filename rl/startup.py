@@ -94,4 +94,5 @@ def _engine_launcher(recipe: Recipe, device: str, stored: Path, folder: RunFolde
 
 
 def _start_rollouts(stack: ExitStack, launch: EngineLauncher, slots: list[Slot], settings: RolloutSettings) -> Rollouts:
-    return stack.enter_context(closing(Rollouts(lambda index: launch(index, slots[index]), settings)))
+    shares_gpus = any(slot.shares_gpu for slot in slots)
+    return stack.enter_context(closing(Rollouts(lambda index: launch(index, slots[index]), settings, shares_gpus)))

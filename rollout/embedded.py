@@ -59,6 +59,13 @@ class EmbeddedEngine:
     def keep_only(self, name: str) -> None:
         """Each load has already replaced the version before it."""
 
+    def release_cache(self) -> None:
+        """torch would keep the freed blocks of its largest batch from a trainer on the same GPU."""
+        torch.cuda.empty_cache()
+
+    def resume_cache(self) -> None:
+        """Each batch allocates its own."""
+
     def close(self) -> None:
         """It owns no process and no file."""
 

@@ -25,13 +25,14 @@ log = logging.getLogger("nibble")
 class Rollouts:
     """The embedded engine plays a batch of episodes in lockstep. On SGLang, each episode goes at its own pace."""
 
-    def __init__(self, launch: Callable[[int], Replica], settings: RolloutSettings) -> None:
+    def __init__(self, launch: Callable[[int], Replica], settings: RolloutSettings, shares_gpus: bool = False) -> None:
         """`launch` gives a handle with the methods of `RolloutWorker`."""
         self._settings, self._in_lockstep = settings, settings.engine == "embedded"
         capacity = 1 if self._in_lockstep else settings.sglang.concurrency
         self._fleet = Fleet(launch, settings.replicas, capacity, settings.restarts)
         self._drops = DropWatch(settings.max_dropped)
         self._version: str | None = None
+        self._takes_turns = settings.colocate or (shares_gpus and not settings.overlap)
         self._has_made_room, self._collecting = False, threading.Lock()
 
     @property
@@ -69,8 +70,8 @@ class Rollouts:
         self._fleet.sync(methodcaller("load_stored", folder))
 
     def make_room(self) -> None:
-        """Colocated engines give back their KV caches, until the next `publish`."""
-        if self._settings.colocate:
+        """Engines on the trainer's GPUs give back their caches, until the next `publish`."""
+        if self._takes_turns:
             self._fleet.on_all_once_settled(methodcaller("release_cache"))
             self._has_made_room = True
 

@@ -7,22 +7,22 @@ import sys
 
 import huggingface_hub
 import pytest
-from transformers import GlmMoeDsaConfig
+import torch
+from transformers import GlmMoeDsaConfig, Qwen3MoeConfig
 
 from policy.prepare import prepare_base
 from policy.sparse_attention import working_bytes
-from rl.memory import activations, colocation, engines, machine
+from rl.memory import activations, engines, machine
 from rl.memory.outline import outline_of
 from rl.memory.ranks import Ranks
 from rl.plan import check_fits
 from rl.recipe import load_recipe
 from rollout import embedded
-from tests.builders import make_trainer, model_settings, nibble_command
+from tests.builders import make_trainer, model_settings, nibble_command, whole
 from tests.ranks import on_ranks
 from tests.stock_models import make_stock, with_peft
 from trainer import vocabulary
 from trainer.layout import Layout
-from trainer.probing import PROBE_TOKENS
 
 GB = 10**9
 TOKEN_BYTES = 78 * (512 + 64) * 2 + 21 * (128 + 4)  # In SGLang's cache: bf16 latents, and FP8 index keys with a scale.
@@ -82,11 +82,11 @@ def test_one_node_holds_both_phases_and_gives_the_rest_to_the_cache(glm):
     assert found["fits"] and found["needed_bytes"] == stepping["total_bytes"]
     assert stepping["total_bytes"] == trainer["total_bytes"] + engine["total_bytes"] - engine["kv_cache_bytes"]
     held = sum(trainer[f"{row}_bytes"] for row in ("base", "adapter", "gradient", "optimizer", "sync"))
-    assert playing["trainer_bytes"] == pytest.approx(held + 6 * GB, rel=0.01)  # With CUDA and NCCL.
+    assert playing["trainer_bytes"] == held + 2 * GB + 9 * 484 * 2**20 + 3.3 * GB  # With CUDA and NCCL.
     assert playing["engine_bytes"] == engine["total_bytes"]
     assert engine["kv_cache_bytes"] == found["cache_tokens"] * TOKEN_BYTES
     assert 0 <= 0.95 * 180 * GB - playing["total_bytes"] < 64 * TOKEN_BYTES
-    assert found["cache_tokens"] >= 16 * 32768 // 2  # As the recipe says.
+    assert found["cache_tokens"] >= 14 * 32768 // 2  # As the recipe says.
 
     longest = found["longest_episode"]
     assert one_node(glm, f"trainer.token_budget={longest}")["fits"]
@@ -105,7 +105,7 @@ def test_the_two_node_layout_is_too_large_to_colocate(glm):
 
 
 def test_a_colocated_cache_is_no_larger_than_its_episodes_can_fill(glm):
-    assert one_node(glm, "trainer.token_budget=1024")["cache_tokens"] == 16 * (1024 + 3 * 64)
+    assert one_node(glm, "trainer.token_budget=1024")["cache_tokens"] == 14 * (1024 + 3 * 64)
 
 
 def test_only_colocation_on_a_gpu_fixes_the_cache(glm):
@@ -186,13 +186,77 @@ def test_a_host_that_is_too_small_gets_only_a_warning(glm, monkeypatch):
     ("engine", "visible", "combine"), [("embedded", "0", sum), ("embedded", "0,1", max), ("sglang", "0", max)]
 )
 def test_only_the_embedded_engine_shares_a_hosts_only_gpu(glm, engine, visible, combine, tmp_path, monkeypatch):
+    """With overlap, two on one GPU each keep their peak."""
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-a, 81559, H100'; echo '1, GPU-b, 81559, H100'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    found = plan("glm-5.2-5-layers", f"model.base={glm}", f"rollout.engine={engine}")
+    found = plan("glm-5.2-5-layers", f"model.base={glm}", f"rollout.engine={engine}", "rollout.overlap=true")
     assert found["capacity_bytes"] == 81559 * 2**20
     assert found["needed_bytes"] == combine(found[side]["total_bytes"] for side in ("trainer", "engine"))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_on_a_shared_gpu_the_side_that_waits_holds_no_pass(glm, replicas):
+    found = plan("glm-5.2-5-layers", f"model.base={glm}", "plan={gpu: H100, shared: true}", f"rollout.{replicas=}")
+    trainer, engine = found["trainer"], found["engine"]
+    waiting_engine = engine["base_bytes"] + engine["adapter_bytes"] + 2 * GB
+    held = sum(trainer[f"{row}_bytes"] for row in ("base", "adapter", "gradient", "optimizer", "sync"))
+    stepping, playing = (phase["total_bytes"] for phase in found["colocation"].values())
+    assert stepping == trainer["total_bytes"] + replicas * waiting_engine
+    assert playing == held + 2 * GB + 6 * 484 * 2**20 + replicas * engine["total_bytes"]
+    assert found["needed_bytes"] == max(stepping, playing)
+    assert found["fits"] == (replicas == 1)  # As the recipe says.
+
+
+def test_a_gpu_that_is_too_small_to_share_is_named_as_such(glm):
+    keys = "plan", "glm-5.2-5-layers", f"model.base={glm}", "plan.gpu=60"
+    assert "which fits" in nibble_command(*keys).stdout
+    table = nibble_command(*keys, "plan.shared=true").stdout
+    assert all(words in table for words in ("does not fit", "while the engine plays", "plan.shared=false"))
+
+
+def test_qwen3_30b_fits_one_h100(tmp_path):
+    attention = dict(num_attention_heads=32, num_key_value_heads=4, head_dim=128)
+    experts = dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
+    config = Qwen3MoeConfig(vocab_size=151936, hidden_size=2048, num_hidden_layers=48, **attention, **experts)
+    config.save_pretrained(tmp_path)
+    found = plan("qwen3-30b-a3b-mario", f"model.base={tmp_path}")
+    assert round(found["parameters"] / 1e9, 1) == 30.5  # As published.
+    assert found["fits"] and found["capacity_bytes"] == 80 * GB
+    assert found["needed_bytes"] > found["trainer"]["total_bytes"] + found["engine"]["base_bytes"]  # On one GPU.
+
+
+@pytest.mark.parametrize("name", ["glm-5.2-mario", "glm-5.2-mario-one-node"])
+def test_the_flagships_replay_routes(name):
+    assert load_recipe(name).rollout.routing_replay
+
+
+def test_nccl_is_counted_on_gpus_alone(glm):
+    assert flagship(glm)["trainer"]["nccl_bytes"] == 10 * 484 * 2**20 + 3.3 * GB
+    assert flagship(glm, "model.device=cpu")["trainer"]["nccl_bytes"] == 0
+
+
+def groups_used(peers, settings, layout):
+    """By a step and a sync. gloo numbers each group's collectives."""
+
+    def counts():
+        groups = torch.distributed.distributed_c10d._world.pg_map
+        return {group: group._get_backend(torch.device("cpu"))._get_sequence_number_for_group() for group in groups}
+
+    trainer = make_trainer(settings, peers=peers, **layout)
+    before = counts()
+    trainer.sft_step([whole((1, 2, 3, 4, 5))] * 4, lr=1e-3)
+    list(trainer.adapter_shards())
+    return sum(count > before[group] for group, count in counts().items())
+
+
+@pytest.mark.parametrize("kind", ["glm_moe_dsa", "qwen3_moe", "llama"])
+def test_one_rank_uses_as_many_groups_as_were_planned(kind, tmp_path):
+    make_stock(kind).save_pretrained(tmp_path)
+    settings = model_settings(tmp_path, quant="none")
+    ranks = Ranks(outline_of(settings, on_gpu=True), with_entropy=False)
+    assert groups_used(None, settings, {}) == ranks.communicators(Layout())
 
 
 def test_a_config_that_was_planned_before_needs_no_torch():
@@ -207,16 +271,17 @@ def test_the_chunk_sizes_are_those_of_the_code():
         assert activations.ATTENTION_CHUNK_BYTES[on_gpu] == working_bytes(device)
         assert activations.LOGITS_AT_ONCE[on_gpu] == vocabulary.LOGITS_AT_ONCE[device]
     assert (engines.MAX_BATCH, engines.MAX_PREFILL_TOKENS) == (embedded.MAX_BATCH, embedded.MAX_PREFILL_TOKENS)
-    assert colocation.PROBE_TOKENS == 2 * PROBE_TOKENS
 
 
 def held_bytes(peers, settings, layout):
+    groups = groups_used(peers, settings, layout)
     trainer = make_trainer(settings, peers=peers, **layout)
     factors = set(trainer.adapter.parameters().values())
     frozen = [tensor for tensor in (*trainer.model.parameters(), *trainer.model.buffers()) if tensor not in factors]
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in frozen}
     kinds = ("exp_avg", "exp_avg_sq", *(["master"] if settings.dtype != "fp32" else []))
     return {
+        "groups": groups,
         "base_bytes": sum(storages.values()),
         "adapter_bytes": sum(factor.nbytes for factor in factors),
         "gradient_bytes": sum(factor.main_grad.nbytes for factor in factors),
@@ -252,6 +317,7 @@ def test_real_ranks_hold_what_was_planned(kind, config, keys, layout, tmp_path):
     held = on_ranks(layout["ranks"], held_bytes, converted, layout)
 
     ranks, layout = Ranks(outline_of(settings, on_gpu=False), with_entropy=False), Layout(**layout)
+    assert max(own["groups"] for own in held) == ranks.communicators(layout)
     for stage in range(layout.pp):
         planned = ranks.memory(layout, stage, 64, recompute=True)
         peers = [own for rank, own in enumerate(held) if layout.place(rank).pp == stage]

@@ -25,6 +25,7 @@ from policy.seeds import derive_seed
 from policy.settings import ModelSettings, Target
 from policy.shards import as_shard, checksum_of
 from trainer.gathering import gather_layers
+from trainer.gpu_usage import GpuUsage, measure_gpu_usage
 from trainer.layout import Divisible, Peers
 from trainer.loading import fill_model
 from trainer.losses import CROSS_ENTROPY, DapoObjective, Objective
@@ -76,6 +77,9 @@ class Trainer:
         """Hand torch's cached GPU blocks back to the driver, for an engine that shares the GPU."""
         gc.collect()  # A tensor that is caught in a reference cycle would keep its block.
         torch.cuda.empty_cache()
+
+    def gpu_usage(self) -> GpuUsage | None:
+        return measure_gpu_usage(self._device)
 
     def load_adapter(self, tensors: Mapping[str, Tensor], source: str) -> None:
         self.adapter.load(tensors, source)

@@ -1,9 +1,6 @@
-"""What a GPU holds when a trainer rank and SGLang take turns on it."""
+"""What a GPU holds when a trainer rank and engines take turns on it."""
 
 from dataclasses import dataclass
-
-PROBE_TOKENS = 96
-"""The longest pass that the trainer makes while the engine has its cache: the check of a sync."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +16,7 @@ class Phase:
 @dataclass(frozen=True)
 class Colocation:
     stepping: Phase
-    """The engine has given back its KV cache. It keeps its weights, its graphs, and the memory of its last pass."""
+    """The engines have given back what they can."""
     playing: Phase
     """The trainer has given back the memory of its passes, and may sync or save."""
 

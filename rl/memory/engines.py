@@ -16,6 +16,7 @@ from trainer.layout import Layout
 # The embedded engine's. Its module imports torch, so a test keeps the two in step.
 MAX_BATCH, MAX_PREFILL_TOKENS = 256, 32_768
 _SGLANG_PROCESS_BYTES = 12 * GB // 10  # On a CPU: its HTTP server, and the processes that are forked from it.
+_SGLANG_NCCL_BYTES = 4 * GB  # With several GPUs. A guess.
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ class Engine:
         """SGLang queues what its cache has no room for, so without `cache_tokens` it is given one episode's."""
         return self._sglang(tokens, cache_tokens) if self._is_sglang else self._embedded(tokens)
 
+    def resting_bytes(self, tokens: int) -> int:
+        """On a GPU, while the trainer has its turn. SGLang keeps its graphs, and the memory of its last pass."""
+        memory = self.memory(tokens, cache_tokens=0)
+        return memory.total_bytes if self._is_sglang else memory.base_bytes + memory.adapter_bytes + CUDA_BYTES
+
     def cache_tokens_in(self, room: int, tokens: int) -> int:
         """SGLang's cache in `room` bytes: enough for one episode, and no more than all those in flight can fill."""
         least, pages = flags.least_cache_tokens(tokens), room // (self._token_bytes() * flags.PAGE_TOKENS)
@@ -68,7 +74,7 @@ class Engine:
         adapter = self._factors * outline.factor_size
         sync = 0 if outline.on_gpu else adapter  # A version arrives in the host's memory.
         selections, layer, logits = self._pass(prefill)
-        extra = allowance(outline.on_gpu, 1, selections + max(layer, logits))
+        extra = allowance(outline.on_gpu, selections + max(layer, logits))
         return EngineMemory(self._base, adapter, cache, selections, layer, logits, sync, extra)
 
     def _sglang(self, tokens: int, cache_tokens: int | None) -> EngineMemory:
@@ -77,7 +83,8 @@ class Engine:
         at_work, slots = selections + max(layer, logits), flags.LORA_SLOTS
         if outline.on_gpu:
             cached = flags.least_cache_tokens(tokens) if cache_tokens is None else cache_tokens
-            extra = max(allowance(True, self._gpus, at_work), CUDA_BYTES + self._sglang_reserve() - at_work)
+            nccl = _SGLANG_NCCL_BYTES * (self._gpus > 1)
+            extra = max(allowance(True, at_work) + nccl, CUDA_BYTES + self._sglang_reserve() - at_work)
         else:
             cached, extra = flags.cpu_cache_tokens(tokens), _SGLANG_PROCESS_BYTES
             slots += flags.LORA_SLOTS - 1  # It also keeps each version as it was read.

@@ -14,17 +14,19 @@ from rl.memory.machine import GB
 from rl.memory.outline import Outline
 from trainer.layout import Layout
 
-CUDA_BYTES, NCCL_BYTES = 2 * GB, 4 * GB
+CUDA_BYTES = 2 * GB
+COMMUNICATOR_BYTES, ALL_TO_ALL_BYTES = 484 * 2**20, 33 * GB // 10
+"""As others have measured NCCL: a communicator of one rank, and what an all-to-all among 8 GPUs adds."""
 CUDA_WASTE, MALLOC_WASTE = 0.2, 0.5
 """What an allocator may hold in freed blocks, as a share of what a pass allocates. glibc keeps those under 32 MB."""
 PROCESS_BYTES = 7 * GB // 10
 """On a CPU: Python with torch, transformers, Megatron and Numba."""
 
 
-def allowance(on_gpu: bool, processes: int, pass_bytes: int) -> int:
+def allowance(on_gpu: bool, pass_bytes: int) -> int:
     if not on_gpu:
         return PROCESS_BYTES + int(MALLOC_WASTE * pass_bytes)
-    return CUDA_BYTES + NCCL_BYTES * (processes > 1) + int(CUDA_WASTE * pass_bytes)
+    return CUDA_BYTES + int(CUDA_WASTE * pass_bytes)
 
 
 @dataclass(frozen=True)
@@ -43,14 +45,23 @@ class RankMemory:
     """Within the layer at work, and without recompute partly within the kept activations."""
     logit_bytes: int
     sync_bytes: int
+    nccl_bytes: int
     allowance_bytes: int
 
     @property
     def total_bytes(self) -> int:
         """A layer, the logits and a sync never have their temporaries at the same time."""
-        held = self.base_bytes + self.adapter_bytes + self.gradient_bytes + self.optimizer_bytes
         in_a_pass = self.activation_bytes + self.selection_bytes + max(self.layer_bytes, self.logit_bytes)
-        return held + max(in_a_pass, self.sync_bytes) + self.allowance_bytes
+        return self._held_bytes + max(in_a_pass, self.sync_bytes) + self.allowance_bytes
+
+    @property
+    def resting_bytes(self) -> int:
+        """On a GPU, once it has given back the memory of its passes. It may still sync or save."""
+        return self._held_bytes + self.sync_bytes + CUDA_BYTES
+
+    @property
+    def _held_bytes(self) -> int:
+        return self.base_bytes + self.adapter_bytes + self.gradient_bytes + self.optimizer_bytes + self.nccl_bytes
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,17 @@ class Ranks:
         """The elements of the adapter as it is sent and saved."""
         return _by_layer(self._factors)
 
+    def communicators(self, layout: Layout) -> int:
+        """NCCL makes one for a group at its first collective, even if the group has only one rank."""
+        sizes = layout.tp, layout.ep, layout.etp, layout.ep * layout.etp
+        return self._groups_of_any_layout + sum(size > 1 for size in sizes)
+
+    @cached_property
+    def _groups_of_any_layout(self) -> int:
+        """All ranks, the pipeline, the gradients and their norm. Experts and a router's bias add one each."""
+        has_bias = any(name.endswith("e_score_correction_bias") for name in self._everything)
+        return 4 + any(layer.experts for layer in self._layers) + has_bias
+
     def least_bytes(self, layout: Layout, tokens: int) -> int:
         """A bound under the fullest rank's total, far cheaper to find than that."""
         one = Pass(self._outline, layout, tokens)
@@ -109,6 +131,7 @@ class Ranks:
 
         # A whole layer in fp32, beside the one before. On a CPU also its rounded copy, and that as a shard's bytes.
         sync = max(self.synced_by_layer.values(), default=0) * (8 + 2 * outline.factor_size * (not outline.on_gpu))
+        nccl = self.communicators(layout) * COMMUNICATOR_BYTES + ALL_TO_ALL_BYTES * (layout.ep > 1)
         return RankMemory(
             rank,
             held.base_bytes,
@@ -121,7 +144,8 @@ class Ranks:
             dispatch_bytes=max(block.dispatch for block in blocks),
             logit_bytes=logits,
             sync_bytes=max(sync, 4 * held.owned * outline.on_gpu),  # On a GPU, AdamW takes all square roots at once.
-            allowance_bytes=allowance(outline.on_gpu, layout.ranks, kept + selections + max(layer, logits)),
+            nccl_bytes=nccl * outline.on_gpu,
+            allowance_bytes=allowance(outline.on_gpu, kept + selections + max(layer, logits)),
         )
 
     def _count(self, layout: Layout, rank: int) -> _Held:

@@ -22,6 +22,7 @@ _ROWS = {
     "dispatch_bytes": "  with expert dispatch buffers of",
     "logit_bytes": "chunked logits *",
     "sync_bytes": "sync, save and update buffers *",
+    "nccl_bytes": "NCCL communicators",
     "allowance_bytes": "allowance",
     "total_bytes": "total",
 }
@@ -44,9 +45,9 @@ class Plan:
     layouts: tuple[Layout, ...]
     """Some that would fit, if the recipe's does not."""
     cache_tokens: int | None
-    """The KV cache that SGLang has room for beside the trainer. None without colocation, or off a GPU."""
+    """The KV cache that SGLang has room for beside the trainer. None unless it is colocated on a GPU."""
     colocation: Colocation | None
-    """With that cache. `needed_bytes` is with the least that will do."""
+    """Where an engine is on a rank's GPU. SGLang has that cache here, and in `needed_bytes` the least that will do."""
 
     @property
     def fits(self) -> bool:
@@ -92,20 +93,24 @@ class Plan:
         lines = [f"{self.parameters:,} parameters, with {self.settings.layout}", ""]
         lines.append(row(f"{unit} a {'GPU' if self.machine.on_gpu else 'process'}", list(columns)))
         for key, label in _ROWS.items():
+            if key == "nccl_bytes" and not self.machine.on_gpu:
+                continue
             values = [getattr(memory, key, None) for memory in columns.values()]
             lines.append(row(label, ["" if value is None else f"{value / size:,.1f}" for value in values]))
         other = "without" if self.settings.recompute else "with"
         lines.append(row(f"total {other} recompute", [f"{self.other_recompute_bytes / size:,.1f}"]))
-        allowed = "CUDA, NCCL and fragmentation" if self.machine.on_gpu else "Python, its libraries and fragmentation"
+        allowed = "CUDA and fragmentation" if self.machine.on_gpu else "Python, its libraries and fragmentation"
         lines += ["", f"* Never held at the same time. The allowance is for {allowed}.", ""]
-        if self.colocation and self.cache_tokens:
+        if self.colocation:
             lines.append(row(f"{unit} a GPU, colocated", ["trainer", "engine", "together"]))
             phases = {"the trainer steps": self.colocation.stepping, "the engine plays": self.colocation.playing}
             for label, phase in phases.items():
                 parts = (phase.trainer_bytes, phase.engine_bytes, phase.total_bytes)
                 lines.append(row(f"while {label}", [f"{part / size:,.1f}" for part in parts]))
+            lines.append("")
+        if self.cache_tokens:
             whole = self.cache_tokens // self.settings.token_budget
-            lines += ["", f"The KV cache holds {self.cache_tokens:,} tokens, or {whole:,} of the longest episodes.", ""]
+            lines += [f"The KV cache holds {self.cache_tokens:,} tokens, or {whole:,} of the longest episodes.", ""]
         summary = self.summary()
         return "\n".join([*lines, f"{summary[0].upper()}{summary[1:]}.", *self._advice()])
 
@@ -121,8 +126,9 @@ class Plan:
         if self.engine and self.engine.total_bytes > self.machine.capacity:
             return [*lines, "The engine alone is too large: lower model.layers, or give SGLang more rollout.gpus."]
         beside = self.colocation.stepping.engine_bytes if self.colocation else 0
-        if beside and max(beside, self.trainer.total_bytes) <= self.machine.capacity:
-            lines.append("With rollout.colocate=false, each would fit on GPUs of its own.")
+        if beside and self.trainer.total_bytes <= self.machine.capacity:
+            mend = "rollout.colocate=false" if self.cache_tokens else "more GPUs, and plan.shared=false"
+            lines.append(f"With {mend}, each would fit on GPUs of its own.")
         if not self.settings.recompute and self.other_recompute_bytes + beside <= self.machine.capacity:
             lines.append("With trainer.recompute=true, the fullest rank would fit.")
         if not self.layouts:
