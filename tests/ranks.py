@@ -38,5 +38,6 @@ def on_ranks(ranks, function, *arguments, timeout=500):
 
 def _run(peers, function, arguments):
     torch.save(function(peers, *arguments), peers.meeting_file.with_name(str(peers.rank)))
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()

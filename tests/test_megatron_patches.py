@@ -5,8 +5,10 @@ import os
 
 import pytest
 import torch
+from megatron.core import jit
+from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
-from tests.builders import make_trainer, model_settings, whole
+from tests.builders import engine_like, make_trainer, model_settings, whole
 from tests.ranks import on_ranks
 from trainer import megatron_patches
 
@@ -96,7 +98,39 @@ def test_cuda_type_names_are_needed(monkeypatch):
         train_a_step()
 
 
-def test_megatron_still_compiles_its_small_functions():
-    from megatron.core import jit
+def graphs_compiled_before_and_after_patching(peers):
+    graphs, counts = [], []
 
-    assert jit.jit_fuser is torch.compile
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for function in (torch.sin, torch.cos):
+        jit.jit_fuser(function, backend=backend)(torch.ones(1))
+        counts.append(len(graphs))
+        megatron_patches.patch_for(torch.device("cuda"))
+    return counts
+
+
+@pytest.mark.slow
+def test_megatron_would_compile_its_small_functions_for_a_gpu():
+    assert on_ranks(1, graphs_compiled_before_and_after_patching) == [[1, 1]]
+
+
+def scatters_of_width(width, compute):
+    """Operators that a GPU runs with atomics, on rows of that width."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        compute()
+    scatters = [event for event in profile.events() if event.name.startswith(("aten::scatter_add", "aten::index_add"))]
+    return [event.name for event in scatters if event.input_shapes[0][-1] == width]
+
+
+def test_experts_outputs_are_summed_without_atomics_which_megatron_would_use(monkeypatch):
+    settings, ids = model_settings(matmul="portable"), (1, 2, 3, 4, 5)
+    trainer = make_trainer(settings)
+    engine, hidden = engine_like(trainer, settings), trainer.model.config.hidden_size
+    assert not scatters_of_width(hidden, lambda: (trainer.score([ids]), engine.score(ids, "v1")))
+    ours = trainer.score([ids])[0]
+    monkeypatch.setattr(token_dispatcher, "unpermute", moe_utils.unpermute)
+    assert scatters_of_width(hidden, lambda: trainer.score([ids]))
+    assert trainer.score([ids])[0] == pytest.approx(ours, abs=1e-5)

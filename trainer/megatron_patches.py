@@ -93,6 +93,11 @@ def _l2_norm(chunk: int, flag: torch.Tensor, lists: list[list[torch.Tensor]], ea
     return torch.nn.utils.get_total_norm(lists[0]).reshape(1), None
 
 
+def has_lazy_nccl_option() -> bool:
+    """A torch that lacks it makes communicators lazily as long as no device is bound to the groups."""
+    return hasattr(torch.distributed.ProcessGroupNCCL.Options, "lazy_init")
+
+
 def _lazy_nccl_options(name: str, configs: object) -> Any:
     """Megatron makes some twenty groups, and few are used. Each one's communicator would take GPU memory."""
     options = torch.distributed.ProcessGroupNCCL.Options()
@@ -109,10 +114,10 @@ def patch_for(device: torch.device) -> None:
         clip_grads.l2_norm_impl = _l2_norm
     # Megatron's small fused functions would need a C++ compiler, and be compiled again as the packs' shapes change.
     torch.compiler.set_stance("force_eager")
-    if device.type == "cuda":
-        parallel_state.get_nccl_options = _lazy_nccl_options
-    else:
+    if device.type == "cpu":
         _patch_for_cpu()
+    elif has_lazy_nccl_option():
+        parallel_state.get_nccl_options = _lazy_nccl_options
 
 
 @functools.cache

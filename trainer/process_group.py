@@ -12,7 +12,7 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 
 from policy.errors import CheckFailed
 from trainer.layout import Layout, Peers, Place
-from trainer.megatron_patches import patch_for
+from trainer.megatron_patches import has_lazy_nccl_option, patch_for
 
 # How long a rank waits in a collective. The longest healthy wait is for another pipeline stage's pass over one pack,
 # which can take a CPU an hour. gloo needs no timeout to notice a dead rank.
@@ -33,7 +33,7 @@ def join(layout: Layout, peers: Peers | None, device: torch.device) -> None:
             rank=peers.rank if peers else 0,
             world_size=layout.ranks if peers else 1,
             timeout=timedelta(minutes=STORAGE_MINUTES),  # Until `wait_until_all_have_loaded`.
-            device_id=device if device.type == "cuda" else None,
+            device_id=device if device.type == "cuda" and has_lazy_nccl_option() else None,
         )
     patch_for(device)
     if not groups.model_parallel_is_initialized() or _current_layout() != layout:
@@ -60,11 +60,12 @@ def join(layout: Layout, peers: Peers | None, device: torch.device) -> None:
 @contextmanager
 def waiting_for_storage() -> Iterator[None]:
     """Within it, a collective of all ranks may wait for one that reads or writes."""
-    dist.set_timeout(timedelta(minutes=STORAGE_MINUTES))
+    everyone = dist.distributed_c10d._get_default_group()
+    everyone.set_timeout(timedelta(minutes=STORAGE_MINUTES))
     try:
         yield
     finally:  # A collective that NCCL has only queued keeps the timeout that it was given.
-        dist.set_timeout(timedelta(minutes=_compute_minutes()))
+        everyone.set_timeout(timedelta(minutes=_compute_minutes()))
 
 
 @waiting_for_storage()
