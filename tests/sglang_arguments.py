@@ -11,13 +11,15 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from sglang.kernels.jit.utils.compile import cache
 from sglang.srt.arg_groups import memory_hook
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
-from sglang.srt.environ import envs
+from sglang.srt.environ import envs, third_party_cache_defaults
 from sglang.srt.managers.utils import get_request_length_limits
 from sglang.srt.plugins import GENERAL_PLUGINS_GROUP, load_plugins_by_group
 from sglang.srt.runtime_context import override_platform
 from sglang.srt.server_args import ServerArgs, prepare_server_args
+from sglang.srt.utils.weight_page_cache_prefetch import _SHARED_FILESYSTEMS
 
 _MEBIBYTES = {9: 143_771, 10: 183_359}  # An H200 and a B200.
 
@@ -62,6 +64,9 @@ def main():
         "options": list(parser._option_string_actions),
         "variables": [name for name in dir(envs) if name.startswith("SGLANG_")],
         "plugins": list(load_plugins_by_group(GENERAL_PLUGINS_GROUP)),
+        "warmup_timeout": envs.SGLANG_WARMUP_TIMEOUT.get(),
+        "caches": [cache.cache_root(), envs.SGLANG_DG_CACHE_DIR.get(), *third_party_cache_defaults().values()],
+        "not_prefetched": sorted(_SHARED_FILESYSTEMS),
     }
     for label, (major, flags) in json.load(sys.stdin).items():
         with gpu(major):

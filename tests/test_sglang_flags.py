@@ -6,8 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import huggingface_hub
+import psutil
 import pytest
 from transformers import AutoConfig
 
@@ -198,6 +200,37 @@ def test_the_server_is_sized_for_an_imported_adapter_and_the_users_flags_come_la
     assert flags[-2:] == ["--log-level", "info"]
 
 
+PREFETCH = "--weight-loader-prefetch-checkpoints"
+
+
+def flags_with_mounts(base, mounts):
+    listed = [SimpleNamespace(mountpoint=str(path), fstype=kind) for path, kind in [("/", "ext4"), *mounts]]
+    settings = ModelSettings(base="x"), RolloutSettings(engine="sglang")
+    with mock.patch.object(psutil, "disk_partitions", return_value=listed):
+        return server_flags(base, AdapterSpec(LoraSettings()), *settings, True, 100)
+
+
+def test_weights_are_prefetched_only_from_network_storage(tmp_path):
+    base = source_of(config_folder(tmp_path / "base"))
+    (base.folder / "model.safetensors").symlink_to(tmp_path / "data/hub/blob")
+    assert PREFETCH in flags_with_mounts(base, [(tmp_path / "data", "nfs4")])
+    assert PREFETCH in flags_with_mounts(base, [(tmp_path, "autofs"), (tmp_path, "fuse.s3fs")])
+    assert PREFETCH not in flags_with_mounts(base, [(tmp_path / "dat", "nfs4"), (base.folder, "nfs4")])
+    assert PREFETCH not in flags_with_mounts(base, [(tmp_path / "data/hub", "xfs"), (tmp_path / "data", "nfs4")])
+
+
+def test_compiled_kernels_go_beside_nibbles_cache_unless_the_user_names_a_place(monkeypatch):
+    def caches():
+        return [server_environment(True)[name] for name in ("SGLANG_CACHE_DIR", "SGLANG_JIT_CACHE_DIR")]
+
+    monkeypatch.setenv("XDG_CACHE_HOME", "/data/cache")
+    assert caches() == ["/data/cache/sglang", "/data/cache/sglang/jit"]
+    monkeypatch.setenv("SGLANG_CACHE_DIR", "/fast")
+    assert caches() == ["/fast", "/fast/jit"]
+    monkeypatch.setenv("SGLANG_JIT_CACHE_DIR", "/jit")
+    assert caches() == ["/fast", "/jit"]
+
+
 HOPPER, BLACKWELL = 9, 10
 GPU_RECIPES = [name for name in shipped_recipes() if load_recipe(name).model.base != "tiny-glm"]
 VARIANTS = {
@@ -220,7 +253,8 @@ def recipe_flags(glm, name, *overrides):
 
 
 @pytest.mark.slow
-def test_sglang_accepts_the_command_lines_on_hopper_and_blackwell(tmp_path):
+def test_sglang_accepts_the_command_lines_on_hopper_and_blackwell(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "volume"))
     glm = config_folder(tmp_path / "glm", quantization_config=NVIDIA)
     cases = {
         f"{name}, {variant}": recipe_flags(glm, name, *overrides)
@@ -233,6 +267,7 @@ def test_sglang_accepts_the_command_lines_on_hopper_and_blackwell(tmp_path):
         settings = ModelSettings(base=kind), RolloutSettings(engine="sglang")
         lines[kind] = server_flags(base, AdapterSpec(LoraSettings(targets=targets)), *settings, True, 65_536)
     flagship = lines["glm-5.2-mario, as shipped"]
+    lines["on NFS"] = flags_with_mounts(source_of(glm), [(tmp_path, "nfs")])
     lines["own cache"] = [*flagship, "--kv-cache-dtype", "auto"]
     lines["old kernels"] = [*flagship, "--lora-backend", "triton"]
     lines["misspelled"] = [*flagship, "--moe-runner-backend", "lora_merlin"]
@@ -269,12 +304,19 @@ def test_sglang_accepts_the_command_lines_on_hopper_and_blackwell(tmp_path):
                 "longest_prompt": recipe.trainer.token_budget,
             }
             assert {key: found[f"{label} on {major}"].get(key) for key in expected} == expected, (label, major)
+            timers = [found[f"{label} on {major}"][key] for key in ("watchdog_timeout", "dist_timeout")]
+            ours = recipe.rollout.sglang
+            assert min(*timers, found["warmup_timeout"]) > max(ours.timeout, ours.start_timeout)
         for kind, (*_, runner) in OTHER_BASES.items():
             one = found[f"{kind} on {major}"]
             assert (one.get("error"), one.get("moe_runner_backend")) == (None, runner), (kind, major)
+        assert found[f"on NFS on {major}"]["weight_loader_prefetch_checkpoints"]
         assert found[f"own cache on {major}"]["kv_cache_dtype"] == own_cache
         assert "requires --lora-backend triton_v2" in found[f"old kernels on {major}"]["error"]
         assert "SystemExit" in found[f"misspelled on {major}"]["error"]
+
+    assert {Path(path).is_relative_to(tmp_path / "volume") for path in found["caches"]} == {True}
+    assert {PREFETCH in flags_with_mounts(source_of(glm), [(glm, kind)]) for kind in found["not_prefetched"]} == {True}
 
     # A name that SGLang no longer knows would be set, or refused, in vain.
     names = {name for name in server_environment(True) | server_environment(False) if name.startswith("SGLANG_")}

@@ -2,9 +2,13 @@
 
 import json
 import math
+import os
+from pathlib import Path
+
+import psutil
 
 from policy.settings import AdapterSpec, ModelSettings
-from policy.source import Source
+from policy.source import Source, cache_folder
 from rollout.settings import RolloutSettings
 
 LORA_SLOTS = 3
@@ -20,6 +24,11 @@ _PLANNED_FRACTION = 0.95
 _UNPLANNED_FRACTION = 0.8  # The cache then fills the share, and the rest must hold a pass and the trainer's sync.
 _CONTEXT_MARGIN = 6  # SGLang refuses a prompt that leaves less of its context than this.
 _CPU_CACHE_TOKENS = 32_768
+# SGLang kills itself after 300 s in a pass, and 600 s in its warm-up or in a collective, though any of them may be
+# compiling kernels. A week for each leaves the decision to rollout.sglang.timeout and start_timeout.
+_PATIENCE_SECONDS = 7 * 24 * 3600
+# How the names of the file systems begin on which SGLang, left alone, prefetches no weights.
+_NETWORK = ("nfs", "fuse", "lustre", "gpfs", "beegfs", "wekafs", "ceph", "gluster", "cifs", "smb", "9p", "virtiofs")
 
 _LATENT_ATTENTION = ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "kv_b_proj", "o_proj")
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -47,6 +56,8 @@ def server_flags(
         *("--sampling-defaults", "openai"),  # Not the model's generation_config.json, which may ask for a top-p.
         *("--log-level", "warning"),  # At info, each request and each prefill writes a line.
         *("--grammar-backend", "none"),
+        *("--watchdog-timeout", str(_PATIENCE_SECONDS)),
+        *("--dist-timeout", str(_PATIENCE_SECONDS)),
         "--skip-tokenizer-init",  # It still stops at the request's ids and the configs', which are among those.
     ]
     if in_bf16 and on_gpu:  # Left alone, it is FP8 if the checkpoint asks, and for sparse attention on Blackwell.
@@ -58,6 +69,8 @@ def server_flags(
     if base.config["model_type"] == "glm_moe_dsa" and not base.config.get("indexer_rope_interleave"):
         # transformers and the trainer always interleave. SGLang would rotate halves, and select other keys.
         flags += ["--json-model-override-args", json.dumps({"indexer_rope_interleave": True})]
+    if _is_on_network_storage(base.folder):  # The ranks share one read. From a local disk, its own default is faster.
+        flags += ["--weight-loader-prefetch-checkpoints"]
     if rollout.routing_replay:
         flags += ["--enable-return-routed-experts"]
     if rollout.colocate:
@@ -69,7 +82,12 @@ def server_flags(
 
 def server_environment(on_gpu: bool) -> dict[str, str]:
     """To set over the inherited variables."""
+    cache = os.environ.get("SGLANG_CACHE_DIR") or str(cache_folder().with_name("sglang"))
     everywhere = {
+        # Compiled kernels. SGLang ignores XDG_CACHE_HOME, and its own JIT ignores SGLANG_CACHE_DIR too.
+        "SGLANG_CACHE_DIR": cache,
+        "SGLANG_JIT_CACHE_DIR": os.environ.get("SGLANG_JIT_CACHE_DIR") or os.path.join(cache, "jit"),
+        "SGLANG_WARMUP_TIMEOUT": str(_PATIENCE_SECONDS),
         "SGLANG_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",  # A server's ranks are on one node.
         "HF_HUB_OFFLINE": "1",  # It reads only folders. A path that is gone would be tried as a hub id.
@@ -79,11 +97,15 @@ def server_environment(on_gpu: bool) -> dict[str, str]:
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
     }
     if not on_gpu:
-        return everywhere | {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_PLUGINS": "nibble_cpu", "OMP_NUM_THREADS": "1"}
+        return everywhere | {
+            "SGLANG_USE_CPU_ENGINE": "1",
+            "SGLANG_PLUGINS": "nibble_cpu,nibble_readback",
+            "OMP_NUM_THREADS": "1",
+        }
     return everywhere | {
         "NCCL_SOCKET_IFNAME": "lo",
         "SGLANG_USE_CPU_ENGINE": "0",
-        "SGLANG_PLUGINS": "none",  # The names to load. With no name at all, it loads every plugin.
+        "SGLANG_PLUGINS": "nibble_readback",  # The names to load. With no name at all, it loads every plugin.
         # Sparse attention has a dense shortcut for short prompts, which passes the cached prefix through kv_b_proj.
         # The LoRA kernels know the adapter only of the new tokens, and raise an error for any more rows.
         "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": "0",
@@ -105,6 +127,12 @@ def cpu_cache_tokens(tokens: int) -> int:
 def lora_rank(spec: AdapterSpec) -> int:
     """SGLang knows one rank, to which smaller ones are padded."""
     return max(rank for rank, _ in spec.modules.values()) if spec.modules else spec.settings.rank
+
+
+def _is_on_network_storage(folder: Path) -> bool:
+    weights = next(folder.glob("*.safetensors"), folder).resolve()  # They may be links.
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((kinds[path] for path in (weights, *weights.parents) if path in kinds), "").startswith(_NETWORK)
 
 
 def _lora_flags(base: Source, spec: AdapterSpec) -> list[str]:
