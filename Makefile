@@ -56,7 +56,8 @@ $(SGLANG_VENV)/.installed-cpu: engine/cpu.txt engine/cpu_plugin/pyproject.toml |
 
 $(SGLANG_VENV)/.installed-gpu: engine/gpu.in engine/gpu.txt | $(UV)
 	$(call sglang_venv_without,cpu)
-	$(SGLANG_INSTALL) --requirement engine/gpu.in --constraint engine/gpu.txt
+	$(SGLANG_INSTALL) --prerelease allow --requirement engine/gpu.in --constraint engine/gpu.txt \
+		|| (echo "If your index lacks a package of engine/gpu-unlocked.txt, use the CUDA image: see docs/clusters.md" >&2; exit 1)
 	touch $@
 
 $(SGLANG_VENV)/.installed-%:
