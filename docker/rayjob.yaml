@@ -33,12 +33,19 @@ spec:
             runAsNonRoot: true
             fsGroup: 10001
             fsGroupChangePolicy: OnRootMismatch
+          initContainers:
+            - name: claim-volume # The workers wait for the head, so it is done before they write.
+              image: &image nibble:cuda
+              command: [/opt/nibble/docker/claim_volume.sh, /data]
+              securityContext: {runAsUser: 0, runAsNonRoot: false}
+              volumeMounts:
+                - {name: data, mountPath: /data}
           containers:
             - name: head
-              image: &image nibble:cuda
+              image: *image
               env: &env
                 - name: XDG_CACHE_HOME
-                  value: /data/cache
+                  value: /data/cache # Converted bases, and the kernels that SGLang compiles.
               envFrom: &keys
                 - secretRef:
                     name: nibble-keys # WANDB_API_KEY and HF_TOKEN, if you have them.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import tomllib
@@ -51,6 +52,17 @@ def test_a_broken_dockerfile_does_not(tmp_path, old, new):
 def test_the_image_is_given_every_package():
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
     assert {f"!{name}" for name in packages["packages"]} <= set((ROOT / ".dockerignore").read_text().split())
+
+
+def test_the_image_has_the_sglang_that_make_installs():
+    (pinned,) = re.findall(r"^sglang==(\S+)", (ROOT / "engine/gpu.in").read_text(), re.MULTILINE)
+    assert f"FROM lmsysorg/sglang:v{pinned} AS cuda" in edited("Dockerfile")
+
+
+def test_the_image_is_given_every_script_that_the_ray_job_runs():
+    scripts = re.findall(r"/opt/nibble/(docker/[\w.]+)", edited("rayjob.yaml"))
+    assert len(scripts) == 2 and all(os.access(ROOT / name, os.X_OK) for name in scripts)
+    assert {f"!{name}" for name in scripts} <= set((ROOT / ".dockerignore").read_text().split())
 
 
 def compose_config(text, token="secret"):
@@ -123,6 +135,18 @@ def test_a_broken_ray_job_is_not(old, new, error):
     text = edited("rayjob.yaml", old, new)
     with pytest.raises(error):
         check_ray_job(text)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="the script runs as root")
+@pytest.mark.parametrize(
+    ("mode", "squashed", "status", "owner"), [(0o755, False, 0, 10001), (0o777, False, 0, 0), (0o755, True, 1, 0)]
+)
+def test_a_volume_of_roots_becomes_writable_or_the_pod_says_why_not(tmp_path, mode, squashed, status, owner):
+    tmp_path.chmod(mode)
+    without_chown = ["setpriv", "--bounding-set=-chown", "--inh-caps=-chown"] * squashed
+    # By a relative path, as only root may pass through pytest's folders.
+    command = Command(".", program=[*without_chown, DOCKER / "claim_volume.sh"], cwd=tmp_path).finish(status)
+    assert tmp_path.stat().st_uid == owner and ("root_squash" in command.stderr) == squashed
 
 
 def supervised(tmp_path, script):
