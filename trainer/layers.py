@@ -16,8 +16,6 @@ from torch import Tensor, nn
 
 from policy.experts import RoutedExperts
 
-LATENT_NORM_EPS = 1e-6  # transformers builds MLA's two norms with its default, not with rms_norm_eps.
-
 
 def _add_loras(
     y: Tensor, x: Tensor, loras: nn.ModuleList, exchange: Callable[[Tensor], Tensor] | None = None
@@ -79,11 +77,6 @@ class Norm(nn.RMSNorm):
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
 
 
-class LatentNorm(Norm):
-    def __init__(self, *, config: Any, hidden_size: int, eps: float) -> None:
-        super().__init__(config=config, hidden_size=hidden_size, eps=LATENT_NORM_EPS)
-
-
 class Experts(nn.Module):
     """Megatron's dispatcher sorts the tokens by expert. The loader fills in `routed`."""
 
@@ -117,7 +110,7 @@ class SpecProvider(LocalSpecProvider):
         return ColumnParallelLinear  # MLA accepts only a few classes, by identity. Ours replaces these once built.
 
     def layer_norm(self, rms_norm: bool = False, for_qk: bool = False, has_residual: bool = False) -> type:
-        return LatentNorm if for_qk else Norm
+        return Norm
 
     def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Callable[..., nn.Module]:
         return Experts

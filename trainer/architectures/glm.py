@@ -10,7 +10,7 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig
 
 from trainer.architectures.blueprint import DENSE_MLP, NORMS, Blueprint, NameMap, decoder_options, require
 from trainer.attention import LatentAttention, SparseCore
-from trainer.layers import Norm, SpecProvider
+from trainer.layers import SpecProvider
 
 NAMES: NameMap = {
     **NORMS,
@@ -77,7 +77,6 @@ def _layer_specs(hf: Any, config: MLATransformerConfig) -> list[ModuleSpec]:
     for spec in specs:
         attention = spec.submodules.self_attention
         attention.module = LatentAttention
-        attention.submodules.q_layernorm = attention.submodules.kv_layernorm = Norm  # With rms_norm_eps, as served.
         attention.submodules.core_attention = ModuleSpec(SparseCore, params={"indexer_types": hf.indexer_types})
     return specs
 
