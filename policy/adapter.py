@@ -21,7 +21,7 @@ from policy.seeds import derive_seed
 from policy.settings import AdapterSpec, ModelSettings, Target
 from policy.shards import as_shard, checksum_of, factors_of, parts_of_shard
 
-_CANARY_RMS = 0.5  # What a canary adds to a projection's output, for an input of RMS 1.
+_CANARY_RMS = 0.7  # What a canary adds to a projection's outputs in all layers together, for inputs of RMS 1.
 
 
 class Adapter:
@@ -48,7 +48,7 @@ class Adapter:
             self._factors[name] = self._factors[twin] if twin else nn.Parameter(torch.zeros(shape_of(cut), dtype=dtype))
         self.loras = {
             module: Lora(
-                self._factors[factor_name(module, "A")], self._factors[factor_name(module, "B")], self._scale(module)
+                self._factors[factor_name(module, "A")], self._factors[factor_name(module, "B")], self.scale_of(module)
             )
             for module in dict.fromkeys(name.rsplit(".", 2)[0] for name in self.cuts)
         }
@@ -79,16 +79,21 @@ class Adapter:
     def names_by_layer(self) -> Iterator[list[str]]:
         return (list(names) for _, names in itertools.groupby(self.shapes, layer_of))
 
-    def random(self, seed: int, canary: tuple[Target, ...] = ()) -> Mapping[str, Tensor]:
-        """A new adapter, whole. It changes nothing, except that the `canary` targets change the model a lot."""
+    def random(
+        self, seed: int, canary: tuple[Target, ...] = (), projection: str | None = None, size: float = 1.0
+    ) -> Mapping[str, Tensor]:
+        """A new adapter, whole. It changes nothing, except in the `canary` targets, or their `projection` alone."""
+        rms = size * _CANARY_RMS / len({*map(layer_of, self.shapes)}) ** 0.5
 
         def draw(name: str) -> Tensor:
             shape, module = self.shapes[name], name.rsplit(".", 2)[0]
-            bound = shape[-1] ** -0.5
+            bound, is_target = shape[-1] ** -0.5, target_of(module) in canary
             if name == factor_name(module, "B"):
-                if target_of(module) not in canary:
+                if not is_target or projection not in (None, module.rpartition(".")[2]):
                     return torch.zeros(()).expand(shape)
-                bound *= 3 * _CANARY_RMS / self._scale(module)
+                bound *= 3 * rms / self.scale_of(module)
+            elif projection and not is_target:  # Drawing a large model's takes seconds, and B is zero.
+                return torch.zeros(()).expand(shape)
             generator = torch.Generator().manual_seed(derive_seed(seed, self.twins.get(name, name)))
             return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
@@ -123,9 +128,9 @@ class Adapter:
             yield
         finally:
             for module, lora in self.loras.items():
-                lora.scale = self._scale(module)
+                lora.scale = self.scale_of(module)
 
-    def _scale(self, module: str) -> float:
+    def scale_of(self, module: str) -> float:
         rank, alpha = self.spec.rank_and_alpha(module)
         return alpha / rank
 

@@ -20,25 +20,8 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Probe:
-    """The log-probabilities of a fixed sequence's tokens, after the first."""
-
-    ids: Ids
-    base: tuple[float, ...]
-    adapted: tuple[float, ...]
-    rounding: float
-    """How far bf16 rounding alone moves the adapted ones, on average."""
-    jitter: float
-    """How far they move when merely computed again, as a GPU adds in no fixed order."""
-    is_bf16: bool
-    median_rounding: float = 0.0
-
-
-@dataclass(frozen=True)
 class AdapterVersion:
     """All that an engine needs, beside the weights, to prove that it holds the trainer's adapter."""
 
     name: str
     checksum: str
-    probe: Probe
-    spare_probe: Probe

@@ -22,7 +22,6 @@ from rl.shadowing import check_imports
 from rollout.engine import Aborted, EngineDown
 from rollout.fleet import on_replica
 from rollout.settings import RolloutSettings
-from rollout.sync_check import SyncReport
 from trainer.layout import Peers
 from trainer.settings import TrainerSettings
 
@@ -54,11 +53,11 @@ class Host:
             )
         check_imports()
         sys.stdout = sys.stderr  # Ray forwards both, and the driver's stdout is for results.
-        if borrowed_gpus:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(borrowed_gpus)
+        if gpus := borrowed_gpus or self.gpus():  # Ray may have been told not to hide the others.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         use_threads(threads)
-        prepare_model_process(use_gpu := bool(borrowed_gpus or self.gpus()))
-        if use_gpu and not importlib.import_module("torch").cuda.is_available():
+        prepare_model_process(use_gpu=bool(gpus))
+        if gpus and not importlib.import_module("torch").cuda.is_available():
             raise InputError(f"torch cannot use the GPU of {platform.node()}: mend its driver, or set model.device=cpu")
         importlib.import_module("envs")  # Registers them.
         module, _, name = dotted_name.rpartition(".")
@@ -202,7 +201,7 @@ class RemoteWorker:
     def abort(self) -> None:
         self._result(self._actor.call.remote("abort"))
 
-    def receive(self, version: AdapterVersion, references: list[Any]) -> SyncReport:
+    def receive(self, version: AdapterVersion, references: list[Any]) -> bool:
         return self._result(self._actor.get_shards.remote(version, references))
 
     def close(self) -> None:

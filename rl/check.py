@@ -19,11 +19,11 @@ from rl.plan import check_fits
 from rl.run_folder import nearest_folder
 from rl.schema import Recipe
 from rl.sft_data import read_sft_data
+from rollout.agreement import likely_causes
 from rollout.groups import group_seeds
 from rollout.settings import RolloutSettings
 from rollout.sglang.client import Client, Keys
 from rollout.sglang.inspection import inspect_server
-from rollout.sync_check import max_gap
 from trainer.layout import Divisible
 
 log = logging.getLogger("nibble")
@@ -106,6 +106,9 @@ def _try_actors(recipe: Recipe) -> Iterator[str]:
             yield f"teacher: {len(shown.turns)} turns, reward {shown.reward:.3g}"
         (episode,) = rollouts.play(seeds)
         gap = trainer.gap_to_engine(episode.samples(), recipe.rollout.temperature)
-        if not gap <= max_gap(trainer.computes_in_bf16()) / min(recipe.rollout.temperature, 1):
-            raise CheckFailed(f"on a played episode, the engine's log-probabilities are {gap:.2g} from the trainer's")
+        if not gap <= (limit := rollouts.gap_limit(trainer)):
+            raise CheckFailed(
+                f"on a played episode, the engine's log-probabilities are {gap:.2g} from the trainer's, and "
+                f"rollout.max_gap allows {limit:.2g}. {likely_causes(recipe.rollout)}"
+            )
         yield f"episode: {len(episode.turns)} turns, reward {episode.reward:.3g}, {gap:.1g} between trainer and engine"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from rollout.sync_check import max_gap
+from rollout.agreement import BF16_GAP
 
 Row = dict[str, Any]
 """A line of metrics.jsonl."""
@@ -31,11 +31,12 @@ class Sign:
     """Whether it stops the run if it lasts."""
 
 
-def signs_in(row: Row, before: Sequence[Row], first_norm: float) -> list[Sign]:
+def signs_in(row: Row, before: Sequence[Row], first_norm: float, max_gap: float, gap_causes: str) -> list[Sign]:
     """Of a DAPO step. `first_norm` is B's as the stage began, for a run that has no earlier line."""
     healthy = [past for past in before if is_healthy(past)]
     found = [_no_signal(row), _norm_drop(row, healthy[-1]["adapter/b_norm"] if healthy else first_norm)]
-    return [sign for sign in (*found, _gap_jump(row, healthy), _certainty(row)) if sign]
+    gap = _gap_over_limit(row, max_gap, gap_causes) or _gap_jump(row, healthy, max_gap)
+    return [sign for sign in (*found, gap, _certainty(row)) if sign]
 
 
 def counters(row: Row, signs: Sequence[Sign], before: Sequence[Row]) -> dict[str, int]:
@@ -91,7 +92,18 @@ def _norm_drop(row: Row, before: float) -> Sign | None:
     )
 
 
-def _gap_jump(row: Row, healthy: Sequence[Row]) -> Sign | None:
+def _gap_over_limit(row: Row, max_gap: float, causes: str) -> Sign | None:
+    if row["rollout/version_lag"] or row.get(_GAP, 0) <= max_gap:
+        return None
+    return Sign(
+        "the gap between trainer and engine is over its limit",
+        f"the trainer's log-probabilities are {row[_GAP]:.2g} from the engine's, and rollout.max_gap allows "
+        f"{max_gap:.2g}, so it learns from another policy's episodes",
+        f"find why they differ. {causes}",
+    )
+
+
+def _gap_jump(row: Row, healthy: Sequence[Row], max_gap: float) -> Sign | None:
     lag = row["rollout/version_lag"]  # With a lag, the gap also holds a step's change.
     gaps = [past[_GAP] for past in healthy if _GAP in past and past.get("rollout/version_lag", 0) == lag]
     limit = max(_HARMLESS_GAP, _GAP_JUMP * median(gaps[-_GAP_WINDOW:])) if gaps else _FIRST_GAP
@@ -102,7 +114,7 @@ def _gap_jump(row: Row, healthy: Sequence[Row]) -> Sign | None:
         f"the trainer's log-probabilities are {row[_GAP]:.2g} from the engine's, where up to {limit:.2g} is usual, "
         "so it learns from another policy's episodes",
         "lower dapo.lr, or turn off rollout.overlap" if lag else "run `nibble check`, and try rollout.routing_replay",
-        is_serious=row[_GAP] > max_gap(is_bf16=True),  # A resume on another engine may jump to less, and be sound.
+        is_serious=row[_GAP] > max(max_gap, BF16_GAP),  # A resume on another engine may jump to less, and be sound.
     )
 
 

@@ -18,6 +18,7 @@ from rl.run_folder import RunFolder
 from rl.schema import Recipe, Stage
 from rl.steps import CONFIRMED, has_ended_early, needs_confirmation, steps_left
 from rl.tracking import Tracker
+from rollout.agreement import likely_causes
 from rollout.episodes import Episode
 from rollout.rollouts import Rollouts
 
@@ -167,7 +168,9 @@ class Run:
         for name, key in (("over_budget", "trainer.token_budget"), ("capped", "rollout.max_episode_tokens")):
             if share := row[f"rollout/{name}_ratio"]:
                 log.warning(f"step {step}: {share:.0%} of episodes were ended early, at {key}")
-        signs = guard.signs_in(row, before, self._first_norm)
+        assert self._rollouts
+        max_gap, causes = self._rollouts.gap_limit(self._trainer), likely_causes(self._recipe.rollout)
+        signs = guard.signs_in(row, before, self._first_norm, max_gap, causes)
         row |= guard.counters(row, signs, before)
         self._warn(step, signs)
         if row[guard.SOLVED_STEPS] == 1:

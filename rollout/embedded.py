@@ -34,11 +34,14 @@ MAX_PREFILL_TOKENS = 32_768
 class EmbeddedEngine:
     """Holds one adapter version at a time."""
 
+    reads_back = True
+
     def __init__(self, settings: ModelSettings) -> None:
         self.device = model_device()
         base, precision = Base(prepare_base(settings)), precision_of(settings.dtype, self.device.type)
         matmul = checked_matmul(settings.matmul, base, precision.activations, self.device)
         self.is_bf16: bool = precision.activations == torch.bfloat16
+        self.config = base.config
         self.adapter = Adapter.of(base, settings, precision.adapter)
         self.model = load_model(base, precision.activations, lambda name: self.device)
         use_matmul(self.model, matmul)
@@ -49,8 +52,17 @@ class EmbeddedEngine:
 
     def load_adapter(self, name: str, shards: Iterable[Buffer]) -> str:
         self.adapter.load_shards(shards, f"adapter {name}")
+        self._check_is_attached(name)
         self._loaded = name
         return self.adapter.checksum()
+
+    def _check_is_attached(self, name: str) -> None:
+        attached, wrong = set(self.model.modules()), f"the model does not compute with adapter {name}"
+        for module, lora in self.adapter.loras.items():
+            if lora not in attached:
+                raise CheckFailed(f"{wrong}: {module} has no LoRA")
+            if lora.scale != (scale := self.adapter.scale_of(module)):
+                raise CheckFailed(f"{wrong}: the scale of {module} is {lora.scale:g}, and should be {scale:g}")
 
     def load_stored(self, folder: Path) -> None:
         self.adapter.load(read_adapter(folder), f"adapter {folder}")
@@ -70,12 +82,12 @@ class EmbeddedEngine:
         """It owns no process and no file."""
 
     @torch.inference_mode()
-    def score(self, ids: Ids, adapter: str | None) -> list[float]:
+    def score(self, ids: Ids, adapter: str | None, start: int = 1) -> list[float]:
         tokens = torch.tensor(ids, device=self.device)
         with self._using(adapter):
-            hidden = self.model.model(tokens[None], use_cache=False).last_hidden_state[0, :-1]
+            hidden = self.model.model(tokens[None], use_cache=False).last_hidden_state[0, start - 1 : -1]
             rows = max(1, working_bytes(self.device.type) // (3 * 4 * self.model.config.vocab_size))  # 3 fp32 copies
-            return torch.cat(list(map(self._logprobs, hidden.split(rows), tokens[1:].split(rows)))).tolist()
+            return torch.cat(list(map(self._logprobs, hidden.split(rows), tokens[start:].split(rows)))).tolist()
 
     def _logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = self.model.lm_head(hidden) / getattr(self.model.config, "logits_scaling", 1)  # Granite has one.

@@ -3,7 +3,7 @@
 from collections.abc import Buffer, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from policy.errors import CheckFailed
 from policy.messages import Ids
@@ -48,12 +48,16 @@ class Engine(Protocol):
     """`adapter` names a loaded version, or is None for the base alone. Any other name is an error."""
 
     is_bf16: bool
+    config: Any
+    """The base's, from transformers."""
+    reads_back: bool
+    """Whether `load_adapter` has seen the tensors that the model computes with, and not only handed them over."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling, adapter: str | None) -> list[Reply]:
         """A reply depends on its request, and on no other in the batch."""
 
-    def score(self, ids: Ids, adapter: str | None) -> list[float]:
-        """The log-probability of every token after the first, at temperature 1."""
+    def score(self, ids: Ids, adapter: str | None, start: int = 1) -> list[float]:
+        """The log-probability of every token from `start` on, at temperature 1."""
 
     def load_adapter(self, name: str, shards: Iterable[Buffer]) -> str:
         """Returns the checksum of what the engine now holds."""

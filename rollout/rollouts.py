@@ -3,21 +3,22 @@
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-from policy.errors import CheckFailed
 from policy.settings import Target
+from rollout.agreement import gap_limit
 from rollout.drops import DropWatch
-from rollout.engine import EngineDown
 from rollout.episodes import Episode, EpisodeSeeds
 from rollout.fleet import Fleet, Replica, all_results
 from rollout.groups import Collection, DrawAhead, collect_groups
 from rollout.settings import GroupSettings, RolloutSettings
-from rollout.sync_check import SyncReport
+from rollout.wiring import Wiring
 
 log = logging.getLogger("nibble")
 
@@ -32,6 +33,8 @@ class Rollouts:
         self._fleet = Fleet(launch, settings.replicas, capacity, settings.restarts)
         self._drops = DropWatch(settings.max_dropped)
         self._version: str | None = None
+        self._engines_in_bf16: bool | None = None
+        self._has_told_of_plugin = False
         self._takes_turns = settings.colocate or (shares_gpus and not settings.overlap)
         self._has_made_room, self._collecting = False, threading.Lock()
 
@@ -45,25 +48,19 @@ class Rollouts:
         self._take_room_back(trainer)
         if name == self._version:
             return
-        if weak := next((report for report in self._sync(trainer, name) if not report.is_conclusive), None):
-            log.info(
-                f"adapter {name} moves the probe by {weak.effect:.1g}, which is within the noise "
-                f"({weak.tolerance:.1g}), so only its checksum was proved"
-            )
+        if not self._sync(trainer, name):  # Then only its effect can be compared.
+            self._wiring(trainer).check_agreement(name)
 
     def prove_targets(self, trainer: Any, targets: Sequence[Target]) -> None:
-        """Show with a large adapter for each target alone that the engines apply it. This replaces the trainer's."""
-        for target in targets:
-            trainer.load_canary((target,))
-            reports = self._sync(trainer, f"canary-{target}")
-            if self._fleet.last_loss:  # Restarted, it would serve without having proved every target.
-                raise EngineDown(f"{self._fleet.last_loss}\nThat was while it proved LoRA on {target}")
-            for report in reports:
-                if not report.is_conclusive:
-                    raise CheckFailed(
-                        f"a large adapter on {target} moves log-probabilities by only {report.effect:.2g}, within the "
-                        f"noise of {report.tolerance:.2g}, so it cannot be proved: leave it out of model.lora.targets"
-                    )
+        """Show that the engines compute the base, and LoRA on each target, as the trainer does.
+
+        This replaces the trainer's adapter.
+        """
+        self._wiring(trainer).prove(targets, partial(self._sync, trainer))
+
+    def gap_limit(self, trainer: Any) -> float:
+        """For episodes, whose log-probabilities a low temperature spreads."""
+        return gap_limit(self._settings, self._is_bf16(trainer)) / min(self._settings.temperature, 1)
 
     def load_stored(self, folder: Path) -> None:
         self._version = str(folder)
@@ -113,13 +110,34 @@ class Rollouts:
             self._fleet.on_all(methodcaller("resume_cache"))
             self._has_made_room = False
 
-    def _sync(self, trainer: Any, name: str) -> list[SyncReport]:
+    def _sync(self, trainer: Any, name: str) -> bool:
+        """Returns whether every engine read the adapter back."""
         self._version = None
-        reports = self._fleet.sync(methodcaller("receive", *trainer.put_adapter(name)))
+        is_read_back = all(self._fleet.sync(methodcaller("receive", *trainer.put_adapter(name))))
         self._version = name
-        for doubt in filter(None, (report.doubt for report in reports)):
-            log.warning(f"a second probe passed, so this was taken for a tie. It should be rare: {doubt}")
-        return reports
+        if not (is_read_back or self._has_told_of_plugin):
+            self._has_told_of_plugin = True
+            log.warning(
+                "a server of yours lacks nibble's plugin. Each sync proves that it was given the trainer's adapter, "
+                "and agrees with the trainer within rollout.max_gap. It does not prove which tensors it computes with, "
+                "so the version before could pass: docs/sglang.md says how to add the plugin"
+            )
+        return is_read_back
+
+    def _is_bf16(self, trainer: Any) -> bool:
+        """Whether either side computes in it."""
+        if self._engines_in_bf16 is None:
+            self._engines_in_bf16 = any(self._fleet.on_all(methodcaller("computes_in_bf16")))
+        return self._engines_in_bf16 or trainer.computes_in_bf16()
+
+    def _wiring(self, trainer: Any) -> Wiring:
+        return Wiring(self._fleet, trainer, self._settings, self._is_bf16(trainer), partial(self._room_for, trainer))
+
+    @contextmanager
+    def _room_for(self, trainer: Any) -> Iterator[None]:
+        self.make_room()
+        yield
+        self._take_room_back(trainer)
 
     def _play(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
         return self._spread("play", seeds, self._version) if self._in_lockstep else all_results(self._start(seeds))

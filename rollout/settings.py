@@ -95,6 +95,11 @@ class RolloutSettings(Section):
     """Play the next step's episodes while this step trains, so with an adapter that is one version behind."""
     routing_replay: bool = False
     """The trainer sends each token to the experts that the engine chose."""
+    max_gap: float | None = Field(default=None, gt=0)
+    """How far the engine's log-probabilities of sampled tokens may be from the trainer's, on average.
+
+    null is 0.3 if either computes in bf16, and otherwise 0.02.
+    """
     colocate: bool = False
     """SGLang runs on the trainer's GPUs, and gives back its KV cache while the trainer steps."""
     restarts: int = Field(default=3, ge=0)

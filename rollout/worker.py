@@ -16,9 +16,9 @@ from rollout.engine import Aborted, Engine, Reply, Request, Sampling
 from rollout.episodes import Episode, EpisodeSeeds
 from rollout.playground import Playground
 from rollout.playing import Game
+from rollout.probes import Probe, Prompts, probe_prompts, take_probe
 from rollout.settings import ChatSettings, EnvSettings, RolloutSettings
 from rollout.sglang.site import Site
-from rollout.sync_check import Prover, SyncReport
 
 
 def make_engine(model: ModelSettings, settings: RolloutSettings, site: Site, longest: int) -> Engine:
@@ -52,18 +52,31 @@ class RolloutWorker:
         self._evaluation = Playground(eval_env, dialogue, settings, token_budget) if eval_env else self._training
         self._sampling = Sampling(settings.temperature, settings.max_tokens, dialogue.stop_ids)
         self.engine: Any = make_engine(model, settings, site or Site(), token_budget or 0)
-        self._prover, self._aborts = Prover(self.engine), 0
+        self._dialogue, self._token_budget, self._aborts = dialogue, token_budget, 0
         self._proved: str | None = None
 
-    def receive(self, version: AdapterVersion, shards: Iterable[Buffer]) -> SyncReport:
-        """Call it once the last episode of the version before has ended."""
+    def receive(self, version: AdapterVersion, shards: Iterable[Buffer]) -> bool:
+        """Call it once the last episode of the version before has ended. Returns whether the engine read it back."""
         self._proved = None
-        report = self._prover.load_and_prove(version, shards)
+        if (checksum := self.engine.load_adapter(version.name, shards)) != version.checksum:
+            raise CheckFailed(
+                f"adapter {version.name} has checksum {version.checksum[:12]} in the trainer, "
+                f"but {checksum[:12]} in the engine"
+            )
         self.engine.keep_only(version.name)
         self._proved = version.name
         # Each of the environment's threads allocates in an arena of its own, and each arena would keep its peak.
         release_freed_memory()
-        return report
+        return self.engine.reads_back
+
+    def computes_in_bf16(self) -> bool:
+        return self.engine.is_bf16
+
+    def probe_prompts(self) -> Prompts:
+        return probe_prompts(self._dialogue, getattr(self.engine.config, "index_topk", None), self._token_budget)
+
+    def probe(self, prompts: Sequence[Ids], seed: int, adapter: str | None) -> Probe:
+        return take_probe(self.engine, prompts, seed, self._sampling.stop_ids, adapter, self._settings.routing_replay)
 
     def load_stored(self, folder: Path) -> None:
         """For evaluation, where there is no trainer to compare with."""

@@ -53,6 +53,13 @@ def test_scores_are_transformers_without_the_adapter_and_pefts_with_it(engine, o
             assert engine.score(ids, name) == pytest.approx(logprobs_of(stock, ids).tolist(), abs=1e-4)
 
 
+def test_scores_can_start_anywhere_and_take_the_last_id_of_the_vocabulary(engine, oracle):
+    ids = (*random_ids(20, 1), engine.config.vocab_size - 1, 5)
+    for start in (1, 19, 21):  # By the second time, the prompt is in the cache.
+        expected = logprobs_of(oracle.stock, ids)[start - 1 :]
+        assert engine.score(ids, None, start) == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 def test_sampled_log_probabilities_are_at_the_temperature(engine, oracle, adapter):
     requests = [Request(random_ids(length, length), length) for length in (1, 9, 30, 70)]
     for request, reply in zip(requests, engine.generate(requests, Sampling(0.7, 20, STOPS), adapter), strict=True):

@@ -17,11 +17,11 @@ HEALTHY = {
 }
 
 
-def counted(*changes):
+def counted(*changes, max_gap=0.3):
     """The titles of each step's signs, and the last line."""
     rows, titles = [], []
     for change in changes:
-        signs = guard.signs_in(row := HEALTHY | change, rows, first_norm=7.15)
+        signs = guard.signs_in(row := HEALTHY | change, rows, first_norm=7.15, max_gap=max_gap, gap_causes="")
         rows.append(row | guard.counters(row, signs, rows))
         titles.append([sign.title for sign in signs])
     return titles, rows[-1]
@@ -34,13 +34,20 @@ def counted(*changes):
         ({"rollout/constant_groups": 1, "env/is_success": 0.95}, "constant groups"),
         ({"rollout/constant_groups": 0.95, "rollout/identical_groups": 0.95}, "identical samples"),
         ({"adapter/b_norm": 0.061}, "the adapter's norm dropped"),
-        ({GAP: 0.6}, "the gap between trainer and engine jumped"),
+        ({GAP: 0.31}, "the gap between trainer and engine is over its limit"),
+        ({GAP: 0.6, "rollout/version_lag": 1}, "the gap between trainer and engine jumped"),
     ],
 )
 def test_a_sign_is_counted_for_as_long_as_it_lasts(change, title):
     titles, last = counted(change, change, {}, change, change, change)
     assert titles == [[title], [title], [], [title], [title], [title]]
     assert (last[guard.UNHEALTHY_STEPS], last[guard.SOLVED_STEPS]) == (3, 0)
+
+
+def test_the_gaps_limit_is_the_recipes_however_slowly_the_gap_grows():
+    growing = [{GAP: 0.03 * 1.1**step} for step in range(30)]  # Over 0.3 from step 25 on.
+    assert counted(*growing)[1][guard.UNHEALTHY_STEPS] == 5
+    assert not any(counted(*growing, max_gap=0.5)[0])
 
 
 @pytest.mark.parametrize(

@@ -152,19 +152,20 @@ def save_after_a_step_at_rate_zero(peers, settings, folder):
     trainer.sft_step(UNEVEN, lr=0.0)
     trainer.save(folder)
     held = {name: tuple(factor.shape) for name, factor in trainer.adapter.parameters().items()}
-    return held, trainer.describe_adapter("warm")
+    return held, trainer.describe_adapter("warm"), trainer.score([UNEVEN[0].ids])[0]
 
 
 def test_an_adapter_whose_experts_all_differ_comes_back_out_identical(base, tmp_path):
     with_peft(stock_glm()).save_pretrained(tmp_path / "peft", save_embedding_layers=False)
     settings = model_settings(base, tmp_path / "peft")
-    held, version = on_ranks(4, save_after_a_step_at_rate_zero, settings, tmp_path)[0]
+    held, version, scores = on_ranks(4, save_after_a_step_at_rate_zero, settings, tmp_path)[0]
     given = {name: tensor.bfloat16() for name, tensor in read_adapter(tmp_path / "peft").items()}
     assert len(given["model.layers.1.mlp.experts.up_proj.lora_B.weight"].unique(dim=0)) == 6
     assert same_bits(stored_in(tmp_path / "adapter"), given)
     assert held["model.layers.1.mlp.experts.up_proj.lora_B.weight"] == (3, 64, 4)
-    alone = make_trainer(settings).describe_adapter("warm")
-    assert version.checksum == alone.checksum and version.probe.adapted == pytest.approx(alone.probe.adapted, abs=1e-4)
+    alone = make_trainer(settings)
+    assert version.checksum == alone.describe_adapter("warm").checksum
+    assert scores and scores == pytest.approx(alone.score([UNEVEN[0].ids])[0], abs=1e-4)
 
 
 def train_on(peers, settings, layout, folder, resume):

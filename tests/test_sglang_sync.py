@@ -1,14 +1,12 @@
 """The real loop and trainer against one real bf16 SGLang server, with faults put in front of it."""
 
-import shutil
 import threading
 import time
 from contextlib import closing
-from pathlib import Path
 
 import psutil
 import pytest
-from safetensors.torch import load, load_file, save, save_file
+from safetensors.torch import load, save
 
 from policy.errors import CheckFailed, InputError
 from policy.settings import TARGETS
@@ -16,10 +14,12 @@ from rollout.engine import Aborted, EngineDown, Request, Sampling
 from rollout.groups import collect_groups, group_seeds
 from rollout.settings import EnvSettings, GroupSettings, RolloutSettings
 from rollout.sglang.client import Keys
+from tests import sync_faults as faults
 from tests.builders import make_trainer, model_settings, whole
 from tests.local import LocalTrainer, local_rollouts, local_run
 from tests.oracle import random_ids
 from tests.sglang_servers import Proxy, processes_of, servers_under, users_server
+from tests.sync_faults import episodes_played_with, inject
 from tests.toy_envs import env_id
 
 pytestmark = pytest.mark.slow
@@ -83,83 +83,18 @@ def test_an_honest_bf16_engine_passes_the_canaries_a_cold_start_and_small_steps(
     assert adapters_on(served) == [] and not any((tmp_path / "adapters").iterdir())
 
 
-def rewrite(folder, change):
-    for path in Path(folder).glob("*.safetensors"):
-        save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path)
-
-
-def load_not_done(path, body, forward, past):
-    return (200, {"success": True}) if path == "/load_lora_adapter" else forward(body)
-
-
-def load_not_done_but_listed(path, body, forward, past):
-    if path == "/v1/models":
-        return 200, {"data": [{"id": one["lora_name"], "root": one["lora_path"]} for one in past]}
-    return load_not_done(path, body, forward, past)
-
-
-def experts_dropped(path, body, forward, past):
-    if path == "/load_lora_adapter":
-        rewrite(body["lora_path"], lambda tensors: {n: t for n, t in tensors.items() if ".experts." not in n})
-    return forward(body)
-
-
-def zeros_loaded(path, body, forward, past):
-    if path == "/load_lora_adapter":
-        rewrite(body["lora_path"], lambda tensors: {name: tensor * 0 for name, tensor in tensors.items()})
-    return forward(body)
-
-
-def old_folder_loaded(path, body, forward, past):
-    return forward(body | {"lora_path": past[-2]["lora_path"]} if path == "/load_lora_adapter" else body)
-
-
-def old_files_loaded(path, body, forward, past):
-    if path == "/load_lora_adapter":
-        shutil.copytree(past[-2]["lora_path"], body["lora_path"], dirs_exist_ok=True)
-    return forward(body)
-
-
-def old_version_served(path, body, forward, past):
-    return forward(body | {"lora_path": past[-2]["lora_name"]} if path == "/generate" and body["lora_path"] else body)
-
-
-def inject(proxy, fault, at):
-    """From the load of the adapter named `at` on."""
-
-    def maybe(path, body, forward):
-        past = [body for path, body in proxy.seen if path == "/load_lora_adapter"]
-        return fault(path, body, forward, past) if past and past[-1]["lora_name"].endswith(at) else forward(body)
-
-    proxy.fault = maybe
-
-
-def episodes_played_with(proxy, name):
-    sampled = [body for path, body in proxy.seen if path == "/generate" and "sampling_seed" in body["sampling_params"]]
-    return [body for body in sampled if body["lora_path"].endswith(name)]
-
-
 @pytest.mark.parametrize(
-    ("fault", "start", "cause"),
+    ("fault", "cause"),
     [
-        (load_not_done, "trained", "acknowledged adapter dapo-2, but does not hold it"),
-        (load_not_done_but_listed, "trained", "never been loaded"),
-        (experts_dropped, "trained", "does not apply adapter dapo-2 as the trainer does"),
-        (experts_dropped, "cloned", "does not apply adapter dapo-2 as the trainer does"),
-        (zeros_loaded, "trained", "does not apply adapter dapo-2.* an adapter of zeros"),
-        (zeros_loaded, "cold", "does not apply adapter dapo-2.* an adapter of zeros"),
-        (old_folder_loaded, "trained", "acknowledged adapter dapo-2, but loaded it from .*dapo-1"),
-        (old_files_loaded, "trained", "does not apply adapter dapo-2.* exactly as it did adapter dapo-1"),
-        (old_version_served, "cold", "does not apply adapter dapo-2.* exactly as it did adapter dapo-1"),
+        (faults.load_not_done, "acknowledged adapter dapo-2, but does not hold it"),
+        (faults.load_not_done_but_listed, "never been loaded"),
+        (faults.old_folder_loaded, "acknowledged adapter dapo-2, but loaded it from .*dapo-1"),
+        *((fault, f"adapter dapo-2.*{cause}") for fault, cause in faults.WRONG_TENSORS.items()),
     ],
-    ids=lambda value: getattr(value, "__name__", value[:7] if isinstance(value, str) else None),
+    ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_wrong_sync_stops_the_run_before_an_episode_is_played(attach, trainer, proxy, tmp_path, fault, start, cause):
-    """At this learning rate a step is far below bf16's noise. From a cold start, so is the whole adapter."""
-    if start == "trained":
-        trainer.load_canary(TARGETS)
-    for step in range(40 if start == "cloned" else 0):  # At the rate of the demo's SFT.
-        trainer.sft_step([whole(random_ids(16, step % 4))], 5e-3)
+def test_a_wrong_sync_stops_the_run_before_an_episode_is_played(attach, trainer, proxy, tmp_path, fault, cause):
+    """From a cold start at this learning rate, the whole adapter's effect is far below bf16's noise."""
     inject(proxy, fault, at="dapo-2")
     with attach() as rollouts, run_of(trainer, rollouts, tmp_path / "run") as (folder, train):
         with pytest.raises(CheckFailed, match=f"^SGLang engine 0: .*{cause}") as raised:
@@ -170,10 +105,27 @@ def test_a_wrong_sync_stops_the_run_before_an_episode_is_played(attach, trainer,
     assert episodes_played_with(proxy, "dapo-1") and not episodes_played_with(proxy, "dapo-2")
 
 
-def test_dropped_experts_show_at_start_up(attach, trainer, proxy):
-    inject(proxy, experts_dropped, at="")
-    with attach() as rollouts, pytest.raises(CheckFailed, match=r"engine 0: .*does not apply adapter canary-experts"):
-        rollouts.prove_targets(trainer, TARGETS)
+@pytest.mark.parametrize(
+    ("fault", "where"),
+    [(faults.experts_dropped, "gate_proj in experts"), (faults.half_scale, "q_a_proj in attention")],
+)
+def test_without_the_plugin_the_canaries_show_what_is_always_wrong(attach, trainer, proxy, fault, where):
+    inject(proxy, fault, has_plugin=False)
+    with attach() as rollouts, pytest.raises(CheckFailed, match=f"engine 0: .*does not apply LoRA to {where}"):
+        rollouts.prove_targets(trainer, ("attention", "experts"))
+
+
+@pytest.mark.parametrize("fault", [faults.experts_dropped, faults.zeros_loaded])
+def test_without_the_plugin_it_says_so_once_and_compares_scores_at_each_sync(attach, trainer, proxy, fault, caplog):
+    for step in range(40):  # At the rate of the demo's SFT.
+        trainer.sft_step([whole(random_ids(16, step % 4))], 5e-3)
+    inject(proxy, fault, at="v3", has_plugin=False)
+    with attach() as rollouts:
+        rollouts.publish(trainer, "v1")
+        rollouts.publish(trainer, "v2")
+        with pytest.raises(CheckFailed, match=r"with adapter v3.* allows 0.3.*\n +1. your server"):
+            rollouts.publish(trainer, "v3")
+    assert caplog.text.count("lacks nibble's plugin") == 1
 
 
 @pytest.mark.parametrize(

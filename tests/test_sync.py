@@ -1,95 +1,147 @@
-"""The checked sync, between a real trainer and a real engine into which faults are put."""
+"""The proofs of identity and of wiring, between a real trainer and a real engine into which faults are put."""
 
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from policy.errors import CheckFailed
-from policy.messages import Probe
 from policy.settings import TARGETS
 from rollout import embedded
+from rollout.dialogue import Dialogue
 from rollout.episodes import EpisodeSeeds
-from rollout.settings import EnvSettings, RolloutSettings
-from rollout.sync_check import Prover
-from rollout.worker import RolloutWorker
-from tests.builders import make_trainer, model_settings, whole
-from tests.toy_envs import env_id
+from rollout.probes import probe_prompts
+from rollout.settings import RolloutSettings
+from tests.builders import make_trainer, model_settings, tiny_glm, whole
+from tests.local import LocalTrainer, local_rollouts
 
 
-def make_pair(**keys):
-    settings = model_settings(**keys)
-    trainer = make_trainer(settings)
-    worker = RolloutWorker(settings, EnvSettings(id=env_id("Echo")), RolloutSettings(max_tokens=2))
-    return trainer, worker, lambda name: worker.receive(trainer.describe_adapter(name), trainer.adapter_shards())
+@contextmanager
+def pair(dtype="auto", matmul="auto", **rollout):
+    settings = model_settings(dtype=dtype, matmul=matmul)
+    with local_rollouts(settings, RolloutSettings(max_tokens=2, **rollout)) as rollouts:
+        yield LocalTrainer(make_trainer(settings)), rollouts, rollouts.workers[0].engine
 
 
-@pytest.mark.parametrize("dtype", ["auto", "bf16"])
-def test_an_honest_engine_proves_every_canary_and_passes_a_cold_start(dtype):
-    trainer, _, sync = make_pair(dtype=dtype)
-    assert not sync("cold").is_conclusive
-    for target in TARGETS:
-        trainer.load_canary((target,))
-        assert sync(target).is_conclusive, target
+def change_output(engine, ending, change):
+    """The LoRA is held and attached, and `change(input, output)` is what the model gets from it."""
+    for name, lora in engine.adapter.loras.items():
+        if name.endswith(ending):
+            lora.register_forward_hook(lambda lora, inputs, output: change(inputs[0], output))
+
+
+@pytest.mark.parametrize(("dtype", "replays"), [("auto", False), ("bf16", False), ("bf16", True)])
+def test_an_honest_engine_passes_a_canary_on_each_projection_and_a_long_prompt(monkeypatch, dtype, replays):
+    with pair(dtype, routing_replay=replays) as (trainer, rollouts, engine):
+        names, load = [], engine.load_adapter
+        monkeypatch.setattr(engine, "load_adapter", lambda name, shards: names.append(name) or load(name, shards))
+        rollouts.prove_targets(trainer, TARGETS)
+    assert len(set(names)) == 5 + 3 * 3 + 4 and {"canary-attention-kv_b_proj", "canary-experts-long"} < set(names)
 
 
 def test_a_load_that_is_not_done_is_caught_however_small_the_step(monkeypatch):
-    trainer, worker, sync = make_pair()
-    sync("v1")
-    trainer.sft_step([whole((1, 2, 3))], lr=1e-12)
-    monkeypatch.setattr(worker.engine.adapter, "load_shards", lambda *args: None)
-    with pytest.raises(CheckFailed, match="checksum"):
-        sync("v2")
-    for name in ("v1", "v2"):
-        with pytest.raises(CheckFailed, match="has not proved"):
-            worker.play([EpisodeSeeds(0, 0)], name)
+    with pair() as (trainer, rollouts, engine):
+        rollouts.publish(trainer, "v1")
+        trainer.sft_step([whole((1, 2, 3))], lr=1e-12)
+        monkeypatch.setattr(engine.adapter, "load_shards", lambda *args: None)
+        with pytest.raises(CheckFailed, match="checksum"):
+            rollouts.publish(trainer, "v2")
+        for name in ("v1", "v2"):
+            with pytest.raises(CheckFailed, match="has not proved"):
+                rollouts.workers[0].play([EpisodeSeeds(0, 0)], name)
 
 
-@pytest.mark.parametrize(
-    ("target", "dropped"),
-    [("experts", ".experts."), ("experts", ".experts.up"), ("attention", "1.self_attn.kv_b"), ("mlp", "0.mlp.down")],
-)
-def test_an_engine_that_holds_a_factor_and_does_not_apply_it_is_caught(monkeypatch, target, dropped):
+@pytest.mark.parametrize("dropped", [".experts.", ".experts.up", "1.self_attn.kv_b", "0.mlp.down", "layers.1."])
+def test_a_factor_that_is_held_and_not_attached_is_caught_even_while_it_is_zero(monkeypatch, dropped):
     def attach_some(attach, model, adapter):
         attach(
             model, SimpleNamespace(loras={name: lora for name, lora in adapter.loras.items() if dropped not in name})
         )
 
     monkeypatch.setattr(embedded, "attach_adapter", partial(attach_some, embedded.attach_adapter))
-    trainer, _, sync = make_pair()
-    trainer.load_canary((target,))
-    with pytest.raises(CheckFailed, match="does not apply adapter canary"):
-        sync("canary")
+    with pair("bf16") as (trainer, rollouts, _), pytest.raises(CheckFailed, match=f"{dropped}.* has no LoRA"):
+        rollouts.publish(trainer, "v1")
 
 
-def test_a_tie_that_moves_one_token_of_one_probe_stops_nothing(monkeypatch):
-    def score(ids, adapter):
-        scores = honest(ids, adapter)
-        scores[30] += 2.7 * (adapter is not None and ids in tied)
+def test_a_wrong_scale_is_caught_even_while_the_adapter_is_zero():
+    with pair("bf16") as (trainer, rollouts, engine):
+        engine.adapter.loras["model.layers.1.self_attn.o_proj"].scale /= 2
+        with pytest.raises(CheckFailed, match="o_proj is 1, and should be 2"):
+            rollouts.publish(trainer, "v1")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ending", "change", "found"),
+    [
+        ("bf16", "o_proj", lambda x, y: y / 2, "LoRA to o_proj in attention"),
+        ("bf16", "q_b_proj", lambda x, y: y * 0, "LoRA to q_b_proj in attention"),
+        ("bf16", "shared_experts.up_proj", lambda x, y: y * 2, "LoRA to up_proj in shared_experts"),
+        ("bf16", "kv_a_proj_with_mqa", lambda x, y: y * (x.shape[1] > 1), "in decoding.* to kv_a_proj_with_mqa"),
+        ("bf16", "0.mlp.down_proj", lambda x, y: y * (x.shape[1] == 1), "in prefill.* to down_proj in mlp"),
+        ("bf16", "0.mlp.down_proj", lambda x, y: y * (x.shape[1] < 32), "to mlp, after 32 tokens"),
+        ("fp32", "1.self_attn.o_proj", lambda x, y: y * 0.9, "LoRA to o_proj in attention"),
+    ],
+)
+def test_a_factor_that_is_attached_and_applied_wrongly_is_named(dtype, ending, change, found):
+    with pair(dtype, "portable") as (trainer, rollouts, engine):  # The fused kernel would pass the hook by.
+        change_output(engine, ending, change)
+        with pytest.raises(CheckFailed, match=found):
+            rollouts.prove_targets(trainer, [target for target in TARGETS if f" {target}" in found] or ["attention"])
+
+
+@pytest.mark.parametrize("size", [0.01, 30])
+def test_a_canary_that_is_far_too_small_or_large_for_the_model_is_resized(monkeypatch, size):
+    """Noise of a tenth, as a deep model has, hides the small one. The large one makes noise of its own."""
+
+    def score(ids, adapter, start):
+        return [value + 0.1 * (-1) ** at for at, value in enumerate(honest(ids, adapter, start))]
+
+    monkeypatch.setattr("policy.adapter._CANARY_RMS", 0.7 * size)
+    with pair("bf16") as (trainer, rollouts, engine):
+        honest, sizes, load = engine.score, [], trainer.load_canary
+        monkeypatch.setattr(engine, "score", score)
+        monkeypatch.setattr(trainer, "load_canary", lambda *args: sizes.append(args[2]) or load(*args), raising=False)
+        rollouts.prove_targets(trainer, ("mlp",))
+    assert max(sizes) > 4 if size < 1 else min(sizes) < 1
+
+
+def test_a_tie_that_moves_one_token_of_one_draw_stops_nothing(monkeypatch):
+    def score(ids, adapter, start):
+        scores = honest(ids, adapter, start)
+        scores[0] += 2.7 * (adapter not in seen)
+        seen[adapter] = True
         return scores
 
-    trainer, worker, sync = make_pair()
-    version, honest = trainer.describe_adapter("v1"), worker.engine.score
-    monkeypatch.setattr(worker.engine, "score", score)
-    tied = [version.probe.ids]
-    sync("v1")
-    tied.append(version.spare_probe.ids)
-    with pytest.raises(CheckFailed, match="does not apply adapter v2"):
-        sync("v2")
+    with pair() as (trainer, rollouts, engine):
+        honest, seen = engine.score, {}
+        monkeypatch.setattr(engine, "score", score)
+        rollouts.prove_targets(trainer, ("mlp",))
+    assert len(seen) == 5  # The base, three projections and the long prompt.
 
 
-def test_a_noisier_probe_does_not_overrule_one_that_saw_the_adapter_ignored():
-    def probe(ids, noise):
-        return Probe(ids, (-2.0,) * 8, (-1.85,) * 8, is_bf16=True, rounding=noise, jitter=1.0, median_rounding=noise)
+def test_another_base_is_caught_with_the_likely_causes_by_the_recipes_limit():
+    with pair() as (trainer, rollouts, engine):
+        engine.model.lm_head.weight.mul_(1.05)
+        causes = r"1\. rounding .*routing_replay.*\n +2\. model.base .*\n.*\n +4\. .*raise rollout.max_gap"
+        with pytest.raises(CheckFailed, match=rf"engine 0: with no adapter.* allows 0.02.*\n +{causes}"):
+            rollouts.prove_targets(trainer, ())
+    with pair("bf16", max_gap=1e-6) as (trainer, rollouts, _), pytest.raises(CheckFailed, match="allows 1e-06"):
+        rollouts.prove_targets(trainer, ())
 
-    engine = SimpleNamespace(is_bf16=True, load_adapter=lambda *_: "sum", score=lambda ids, adapter: [-2.0] * 8)
-    version = SimpleNamespace(name="v1", checksum="sum", probe=probe((1,), 0.02), spare_probe=probe((2,), 0.05))
-    with pytest.raises(CheckFailed, match=r"off by 0.15, where 0.083 is allowed"):
-        Prover(engine).load_and_prove(version, [])
+
+def test_other_keys_past_index_topk_are_caught_in_bf16():
+    with pair("bf16") as (trainer, rollouts, engine):
+        for layer in engine.model.model.layers:
+            layer.self_attn.indexer.wk.weight.neg_()
+        with pytest.raises(CheckFailed, match=r"prompt of 32 tokens.*\n +1\. sparse attention chooses other keys"):
+            rollouts.prove_targets(trainer, TARGETS)
 
 
-def test_an_engine_with_another_base_is_caught():
-    _, worker, sync = make_pair()
-    worker.engine.model.lm_head.weight.mul_(1.05)
-    with pytest.raises(CheckFailed, match="with no adapter"):
-        sync("v1")
+@pytest.mark.parametrize(
+    ("index_topk", "budget", "long"), [(2048, 32_768, 4096), (2048, 3000, 2988), (2048, 2048, None), (None, 32, None)]
+)
+def test_the_long_prompt_has_twice_index_topk_as_far_as_the_run_can(index_topk, budget, long):
+    prompts = probe_prompts(Dialogue(tiny_glm()), index_topk, budget)
+    assert {len(ids) for ids in prompts.long} == {long} - {None}
+    assert all(len(ids) + 12 <= budget for ids in prompts.short)

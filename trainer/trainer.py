@@ -32,11 +32,16 @@ from trainer.losses import CROSS_ENTROPY, DapoObjective, Objective
 from trainer.model import LanguageModel
 from trainer.optimizer import STATE, Optimizer
 from trainer.passes import Passes
-from trainer.probing import PROBE_TOKENS, Prober, every_token
 from trainer.process_group import join, wait_until_all_have_loaded, waiting_for_storage
 from trainer.replicas import mark_factors
 from trainer.reports import DapoReport, StepReport
 from trainer.settings import DapoUpdateSettings, StageSettings, TrainerSettings
+
+_CHECK_TOKENS = 48
+
+
+def _every_token(ids: Ids) -> Sample:
+    return Sample(ids, tuple(range(1, len(ids))))
 
 
 def _gap(logprobs: Tensor, samples: Sequence[Sample]) -> float:
@@ -64,7 +69,7 @@ class Trainer:
         wait_until_all_have_loaded(self._device)
         use_matmul(self.model, matmul)
         self._passes = Passes(self.model, settings.layout, self._device)
-        self._prober = Prober(self.adapter, self._passes, base.config.vocab_size, precision.activations, self._device)
+        self._words = base.config.vocab_size
         self.start_stage(StageSettings())
         self.load_first_adapter()
 
@@ -92,12 +97,18 @@ class Trainer:
         else:
             self.load_adapter(self.adapter.random(self._seed), "the new adapter")
 
-    def load_canary(self, targets: tuple[Target, ...]) -> None:
-        self.load_adapter(self.adapter.random(derive_seed("canary"), canary=targets), "the canary adapter")
+    def load_canary(self, targets: tuple[Target, ...], projection: str | None = None, size: float = 1.0) -> None:
+        self.load_adapter(self.adapter.random(derive_seed("canary"), targets, projection, size), "the canary adapter")
+
+    def projections(self) -> list[tuple[Target | None, str]]:
+        """Each kind that has a LoRA, such as `("attention", "o_proj")`."""
+        modules = (name.rsplit(".", 2)[0] for name in self.adapter.shapes)
+        return list(dict.fromkeys((target_of(module), module.rpartition(".")[2]) for module in modules))
 
     def check_gradients(self) -> None:
         """Show that every factor is wired to the loss. Call with a canary loaded: a zero B hides its A."""
-        self.accumulate_gradient([every_token(self._prober.ids)], token_budget=PROBE_TOKENS)
+        ids = tuple(derive_seed("probe", i) % self._words for i in range(_CHECK_TOKENS))
+        self.accumulate_gradient([_every_token(ids)], token_budget=_CHECK_TOKENS)
         for name, square in self.optimizer.squared_norms("gradient").items():
             if not square:
                 raise CheckFailed(f"{name} gets no gradient, so it would never learn: leave out its LoRA target")
@@ -140,8 +151,7 @@ class Trainer:
 
     def describe_adapter(self, name: str, send: Callable[[bytes], object] = len) -> AdapterVersion:
         """Each shard goes to `send` on its way into the checksum."""
-        probes = self._prober.probes()
-        return AdapterVersion(name, checksum_of(self.adapter_shards(), send), *probes)
+        return AdapterVersion(name, checksum_of(self.adapter_shards(), send))
 
     def computes_in_bf16(self) -> bool:
         return self.model.config.params_dtype == torch.bfloat16
@@ -152,8 +162,14 @@ class Trainer:
 
     def score(self, sequences: Sequence[Ids]) -> list[list[float]]:
         """The log-probability of every token after the first."""
-        flat = self.logprobs([every_token(ids) for ids in sequences if len(ids) > 1])
+        flat = self.logprobs([_every_token(ids) for ids in sequences if len(ids) > 1])
         return [part.tolist() for part in flat.split([len(ids) - 1 for ids in sequences])]
+
+    def scaled_logprobs(self, samples: Sequence[Sample], scale: float) -> list[float]:
+        """Of every target, with the adapter's effect multiplied by `scale`."""
+        budget = max(self._token_budget, *(len(sample.ids) for sample in samples))
+        with self.adapter.scaled(scale):
+            return self.logprobs(samples, token_budget=budget).tolist()
 
     def gap_to_engine(self, samples: Sequence[Sample], temperature: float) -> float:
         """The mean absolute difference from the log-probabilities at which the targets were sampled."""

@@ -39,6 +39,8 @@ class SglangEngine:
         """No prompt and its reply are longer than `longest`."""
         self._model, self._options, self._base = model, settings.sglang, Base(prepare_base(model))
         self._outline = Adapter.of(self._base, model, precision_of(model.dtype, model.device).adapter, "meta")
+        self.config = self._base.config
+        self.reads_back = settings.launches_servers  # The user's server shows at the first load if it has the plugin.
         self._in_flight: dict[str, Event] = {}  # Each request's id, and whether we have aborted it.
         self._numbers = itertools.count()
         with ExitStack() as stack:
@@ -72,7 +74,10 @@ class SglangEngine:
         return Path(tempfile.gettempdir(), f"{self._folder.name}.log")
 
     def load_adapter(self, name: str, shards: Iterable[Buffer]) -> str:
-        return self._versions.load(name, shards)
+        checksum = self._versions.load(name, shards)
+        self._ask(replies.scoring_body((0, 0), 1), name)  # The plugin reports on the first pass that uses it.
+        self.reads_back = self._versions.check_held(name, is_required=self.reads_back)
+        return checksum
 
     def load_stored(self, folder: Path) -> None:
         adapter = Adapter(self._base, self._outline.spec, self._outline.dtype)
@@ -82,8 +87,9 @@ class SglangEngine:
     def keep_only(self, name: str) -> None:
         self._versions.keep_only(name)
 
-    def score(self, ids: Ids, adapter: str | None) -> list[float]:
-        return replies.read_scores(self._ask(replies.scoring_body(ids), adapter), ids)
+    def score(self, ids: Ids, adapter: str | None, start: int = 1) -> list[float]:
+        answer = self._ask(replies.scoring_body(ids, start), adapter)
+        return replies.read_scores(answer, ids, start, self.config.vocab_size)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling, adapter: str | None) -> list[Reply]:
         def reply(request: Request) -> Reply:

@@ -32,12 +32,16 @@ def generation_body(request: Request, sampling: Sampling) -> dict[str, Any]:
     return body
 
 
-def scoring_body(ids: Ids) -> dict[str, Any]:
-    return {"input_ids": ids, "sampling_params": {"max_new_tokens": 0}, "return_logprob": True, "logprob_start_len": 0}
+def scoring_body(ids: Ids, start: int) -> dict[str, Any]:
+    body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 0}, "return_logprob": True}
+    return body | {"logprob_start_len": start - 1}  # The first entry has no log-probability.
 
 
-def read_scores(answer: dict[str, Any], ids: Ids) -> list[float]:
-    return list(_logprobs(answer["meta_info"]["input_token_logprobs"][1:], ids[1:]))
+def read_scores(answer: dict[str, Any], ids: Ids, start: int, vocabulary: int) -> list[float]:
+    named = tuple(
+        token % (vocabulary - 1) for token in ids[start:]
+    )  # SGLang scores the last id rightly, and calls it 0.
+    return list(_logprobs(answer["meta_info"]["input_token_logprobs"][1:], named))
 
 
 def read_reply(answer: dict[str, Any], request: Request, sampling: Sampling, base: Base) -> Reply:

@@ -18,6 +18,8 @@ from rollout.engine import EngineDown
 from rollout.sglang.client import Keys
 
 PYTHON_VARIABLE = "NIBBLE_SGLANG_PYTHON"
+PLUGIN = Path(__file__).with_name("plugin")
+"""On a server's PYTHONPATH, this folder gives it the plugin `nibble_readback`."""
 _BUILT_PYTHON = Path(__file__).parents[2] / ".venv-sglang" / "bin" / "python"
 # The server binds minutes later, so the port is from above Ray's and below those that the kernel hands out.
 _PORTS = range(20_000, 30_000)
@@ -50,6 +52,7 @@ class Server:
         path = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])  # It compiles with ninja.
         # Without this, its ranks meet on a port that is open on every interface, whatever --host says.
         meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder / 'ranks'}"}
+        python_settings = {"PYTHONPATH": str(PLUGIN), "PYTHONUNBUFFERED": "1"}
         log.parent.mkdir(exist_ok=True)
         with log.open("a") as file:
             print(f"nibble starts SGLang on {platform.node()}: {shlex.join(flags)}", file=file, flush=True)
@@ -59,7 +62,7 @@ class Server:
                 stdout=file,
                 stderr=file,
                 bufsize=0,
-                env={**inherited, "PATH": path, "PYTHONUNBUFFERED": "1", **meeting, **environment},
+                env={**inherited, "PATH": path, **python_settings, **meeting, **environment},
                 start_new_session=True,  # Ctrl-C is for the driver, which ends things in order.
             )
         job = {"flags": [*flags, f"--api-key={self.keys.api}", f"--admin-api-key={self.keys.admin}"], "folder": folder}

@@ -7,7 +7,7 @@ import itertools
 import re
 import shutil
 from collections.abc import Buffer, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -18,15 +18,18 @@ from policy.adapter_export import as_factors, regularized, write_for_sglang, wri
 from policy.base import Base
 from policy.cuts import Shape
 from policy.errors import CheckFailed, InputError
-from policy.files import open_tensors
+from policy.names import factor_name
 from policy.shards import checksum_of, factors_of
 from rollout.sglang.client import Client
+from rollout.sglang.receipts import check_receipts
 
 
 @dataclass
 class Version:
     folder: Path
     has_answered: bool = False
+    unchecked: tuple[dict[str, Tensor], float] | None = field(default=None, compare=False)
+    """The factors that the server was given, and their scale, until they are compared with what it holds."""
 
     @property
     def served_name(self) -> str:
@@ -53,10 +56,13 @@ class Versions:
         readable = re.sub(r"[^\w-]", "-", Path(name).name, flags=re.ASCII)
         version = Version(self._folder / f"{next(self._numbers)}-{readable}")
         self._written.append(version)
-        write = self._write_regularized if self._outline.spec.modules else self._write_as_they_are
+        shards = list(shards)  # They stay in the object store, and the factors are views of them.
+        factors = {key: factor for shard in shards for key, factor in factors_of(shard).items()}
+        self._check_shapes(name, {key: tuple(factor.shape) for key, factor in factors.items()})
         try:
             version.folder.mkdir()
-            checksum = write(version.folder, name, shards)
+            (version.folder / "receipts").mkdir()
+            version.unchecked = self._write(version.folder, shards, factors)
         except (OSError, InputError, SafetensorError) as error:
             self._on_server()  # A server that has died takes the folder with it, and this says so.
             raise InputError(
@@ -68,7 +74,20 @@ class Versions:
             found = f"loaded it from {source}, not {version.folder}" if source else "does not hold it"
             raise CheckFailed(f"the server acknowledged adapter {name}, but {found}")
         self._held[name] = version
-        return checksum
+        return checksum_of(shards)
+
+    def check_held(self, name: str, is_required: bool) -> bool:
+        """After a pass with this version. Returns whether the plugin reported on it."""
+        version = self[name]
+        given, version.unchecked, receipts = version.unchecked, None, version.folder / "receipts"
+        assert given
+        try:
+            if is_reported := is_required or any(receipts.iterdir()):
+                check_receipts(receipts, name, *given)
+        except (OSError, InputError):
+            self._on_server()  # As above.
+            raise
+        return is_reported
 
     def keep_only(self, name: str | None) -> None:
         self._held = {name: self[name]} if name else {}
@@ -90,27 +109,20 @@ class Versions:
     def _on_server(self) -> dict[str, str]:
         return {card["id"]: card["root"] for card in self._client.call("/v1/models")["data"]}
 
-    def _write_as_they_are(self, folder: Path, name: str, shards: Iterable[Buffer]) -> str:
-        """SGLang reads our shards as they are, so one layer at a time is in memory, and none is decoded."""
-        shapes: dict[str, Shape] = {}
-        numbers = itertools.count()
-
-        def store(shard: Buffer) -> None:
-            (path := folder / f"layer-{next(numbers):03d}.safetensors").write_bytes(shard)
-            with open_tensors(path) as file:
-                shapes.update({key: tuple(file.get_slice(key).get_shape()) for key in file.keys()})
-
-        checksum = checksum_of(shards, store)
-        self._check_shapes(name, shapes)
-        write_sglang_config(folder, self._outline.spec, self._outline.loras, self._base.name)
-        return checksum
-
-    def _write_regularized(self, folder: Path, name: str, shards: Iterable[Buffer]) -> str:
-        tensors: dict[str, Tensor] = {}
-        checksum = checksum_of(shards, lambda shard: tensors.update(factors_of(shard)))
-        self._check_shapes(name, {key: tuple(tensor.shape) for key, tensor in tensors.items()})
-        write_for_sglang(folder, *regularized(self._base, self._outline.spec, as_factors(tensors)), self._base.name)
-        return checksum
+    def _write(self, folder: Path, shards: list[Buffer], factors: dict[str, Tensor]) -> tuple[dict[str, Tensor], float]:
+        """Returns the factors as they were written, and their scale."""
+        spec = self._outline.spec
+        if spec.modules:
+            spec, pairs = regularized(self._base, spec, as_factors(factors))
+            write_for_sglang(folder, spec, pairs, self._base.name)
+            factors = {
+                factor_name(module, x): one for module in pairs for x, one in zip("AB", pairs[module], strict=True)
+            }
+        else:  # SGLang reads our shards as they are.
+            for number, shard in enumerate(shards):
+                (folder / f"layer-{number:03d}.safetensors").write_bytes(shard)
+            write_sglang_config(folder, spec, self._outline.loras, self._base.name)
+        return factors, spec.settings.alpha / spec.settings.rank
 
     def _check_shapes(self, name: str, shapes: dict[str, Shape]) -> None:
         for key in self._outline.shapes | shapes:

@@ -1,0 +1,55 @@
+"""The engine's half of the start-up checks: it samples a few replies, which the trainer will score."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from policy.messages import Ids, Sample
+from policy.seeds import derive_seed
+from rollout.dialogue import Dialogue, user
+from rollout.engine import Engine, Request, Sampling
+
+REPLY_TOKENS = 12
+_OPENINGS = ("Once", "The", "In", "We")
+
+
+@dataclass(frozen=True)
+class Prompts:
+    openings: list[Ids]
+    """A word each, so that nearly all that a reply attends to was decoded."""
+    short: list[Ids]
+    """A plain question in the model's chat template. With its reply, it leaves sparse attention nothing to drop."""
+    long: list[Ids]
+    """The same, with twice the keys that sparse attention keeps. Empty if the run never makes it choose."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    samples: list[Sample]
+    """With the log-probabilities at which they were decoded."""
+    prefilled: list[float]
+    """Of the same tokens, read again as a prompt."""
+
+
+def probe_prompts(dialogue: Dialogue, index_topk: int | None, token_budget: int | None) -> Prompts:
+    longest = max(token_budget - REPLY_TOKENS, 1) if token_budget else 2**31
+
+    def question(lines: int, tokens: int) -> list[Ids]:
+        facts = "".join(f"Crate {line} holds {derive_seed('crate', line) % 90 + 10} apples.\n" for line in range(lines))
+        ids = dialogue.opening([user(f"{facts}Repeat the first two lines.")]) or (0,)
+        head = min(tokens, len(ids)) // 2  # What does not fit comes out of the middle, where the template has nothing.
+        return len(_OPENINGS) * [ids[:head] + ids[head:][head - tokens :]]
+
+    openings = [(dialogue.encode(word, special_tokens=True) or (0,))[:longest] for word in _OPENINGS]
+    long = question(index_topk // 2, min(2 * index_topk, longest)) if index_topk and longest > index_topk else []
+    return Prompts(openings, question(2, min(longest, max((index_topk or 2**31) - REPLY_TOKENS, 1))), long)
+
+
+def take_probe(
+    engine: Engine, prompts: Sequence[Ids], seed: int, stop_ids: frozenset[int], adapter: str | None, replays: bool
+) -> Probe:
+    requests = [Request(prompt, derive_seed(seed, row), 0 if replays else None) for row, prompt in enumerate(prompts)]
+    replies, samples = engine.generate(requests, Sampling(1.0, REPLY_TOKENS, stop_ids), adapter), []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        ids = prompt + reply.ids
+        samples.append(Sample(ids, tuple(range(len(prompt), len(ids))), reply.logprobs, routes=reply.routes))
+    return Probe(samples, [score for one in samples for score in engine.score(one.ids, adapter, one.targets[0])])
