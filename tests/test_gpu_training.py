@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from policy.settings import TARGETS
-from rollout.sync_check import Prover
 from tests.builders import engine_like, make_trainer, model_settings, same_bits, state_of, whole
 from tests.oracle import logprobs_of, random_ids
+from tests.whole_job import TOKEN_BUDGET, run_whole_job
 from trainer.settings import StageSettings
 
 pytestmark = pytest.mark.gpu
@@ -23,17 +22,19 @@ def test_log_probabilities_match_peft(oracle, dtype, gap):
         assert (torch.tensor(scored) - logprobs_of(oracle.peft, IDS)).abs().mean() < gap
 
 
-@pytest.mark.parametrize("experts", ["per_expert", "shared_outer"])
-def test_it_learns_syncs_saves_and_resumes_in_bf16(tmp_path, experts):
-    settings = model_settings(lora={"experts": experts})
-    trainer, resumed = make_trainer(settings, recompute=True), make_trainer(settings)
-    trainer.load_canary(TARGETS)
-    trainer.check_gradients()
-    trainer.load_first_adapter()
+@pytest.mark.parametrize(
+    ("dtype", "quant", "experts"),
+    [("auto", "nvfp4", "shared_outer"), ("auto", "nf4", "per_expert"), ("fp32", "nvfp4", "per_expert")],
+)
+def test_the_whole_job(tmp_path, dtype, quant, experts):
+    settings = model_settings(dtype=dtype, quant=quant, lora={"experts": experts})
+    run_whole_job(make_trainer(settings, TOKEN_BUDGET, recompute=True), settings, tmp_path)
+
+
+def test_it_learns_in_bf16_and_another_trainer_resumes_with_the_same_bits(tmp_path):
+    trainer, resumed = make_trainer(model_settings(), recompute=True), make_trainer(model_settings())
     losses = [trainer.sft_step([whole(IDS)], lr=3e-3).loss for _ in range(20)]
     assert losses[-1] < losses[0] / 2
-    engine = engine_like(trainer, settings)
-    assert Prover(engine).load_and_prove(trainer.describe_adapter("v2"), trainer.adapter_shards()).is_conclusive
     trainer.save(tmp_path)
     resumed.restore(tmp_path, StageSettings())
     assert same_bits(state_of(resumed), state_of(trainer))
