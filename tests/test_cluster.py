@@ -222,6 +222,7 @@ def test_the_cluster_places_what_fits_and_refuses_the_rest(cluster):
 import os, sys, ray
 from pathlib import Path
 from policy.errors import InputError
+from dataclasses import replace
 from policy.progress import show_logs
 from policy.settings import ModelSettings
 from rl import actors
@@ -246,6 +247,13 @@ with ray_cluster():
         attempt("cuda", 1, 1)
     os.environ["NIBBLE_WAIT_SECONDS"] = "1"
     attempt("cuda", 7, 1)
+    with placement("cuda", 2, 0) as places:
+        leave_them = {"runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}}
+        hosts = [actors._host(replace(slot, options=slot.options | leave_them)) for slot in places.trainer]
+        build = Path("/"), (), 1, "builtins.repr", ModelSettings(base="tiny-glm")
+        ray.wait([host.build.remote(*build) for host in hosts], num_returns=2)  # They fail, as the GPUs are not real.
+        seen = ray.get([host.__ray_call__.remote(lambda _: os.environ.get("CUDA_VISIBLE_DEVICES")) for host in hosts])
+        print("each sees its own GPU" if len({*seen} & {"0", "1", "2"}) == 2 else seen)
     with placement("cpu", 0, 2) as places:
         where = ray.remote(num_cpus=0)(type("Where", (), {"node": lambda _: ray.get_runtime_context().get_node_id()}))
         asked = [(slot.node, where.options(**slot.options).remote()) for slot in places.rollouts * 3]
@@ -271,6 +279,7 @@ with ray_cluster():
         "a server's 2 GPUs must be on one node, so the cluster has room for 2 servers, not 3",
         "shared",
         "the cluster had no room for 7 trainer ranks of 1 GPUs each in 1 s",
+        "each sees its own GPU",
         "as placed",
         f"{foreign} would hide nibble's own envs",
     ]

@@ -90,6 +90,9 @@ def install(repository, tmp_path, source):
     script = f"from importlib.util import find_spec\nfor name in {PACKAGES}: print(find_spec(name).origin)\n"
     script += "assert not find_spec('tests') and not find_spec('pytest')"
     origins = run(programs / "python", "-c", script, cwd=empty, env=plain).splitlines()
+    plugins = "from importlib import metadata\nfrom rollout.sglang.server import PLUGIN\n"
+    plugins += "for one in metadata.distributions(path=[str(PLUGIN)]): print(*sorted(one.entry_points.names))"
+    assert run(programs / "python", "-c", plugins, cwd=empty, env=plain) == "nibble_patience nibble_readback\n"
     assert all(Path(origin).resolve().is_relative_to(programs.parent.resolve()) for origin in origins)
     return {"program": [programs / "nibble"], "cwd": empty, "env": plain}
 

@@ -1,4 +1,4 @@
-"""What a run against the CPU server would not show about the plugin in engine/. It runs in SGLang's environment."""
+"""What a run against the CPU server would not show about our plugins. It runs in SGLang's environment."""
 
 import json
 import os
@@ -6,6 +6,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
+from rollout.sglang.server import PLUGIN
 
 ROOT = Path(__file__).parents[1]
 VENV = ROOT / ".venv-sglang"
@@ -17,13 +19,14 @@ pytestmark = [
 
 # Importing SGLang takes most of the time, so one process makes every observation.
 OBSERVE = """
-import json, types
+import inspect, json, types
 from sglang.srt.plugins import load_plugins
 load_plugins()
 
 import sgl_kernel, torch
 from nibble_sglang_cpu.patching import replace
 from sglang.kernels.ops.sampling.murmur_hash import murmur_hash32
+from sglang.srt.model_executor.model_runner_components import load_model_utils
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.utils.torch_memory_saver_adapter import TorchMemorySaverAdapter
 
@@ -55,6 +58,8 @@ print(json.dumps({
     "changed": error_of(replace, library, "kernel", lambda x: x),
     "cache is lost": bool(cache.isnan().all()),
     "weights": weights.tolist(),
+    "load timer": load_model_utils.UNBALANCED_MODEL_LOADING_TIMEOUT_S,
+    "it is used": "timedelta(seconds=UNBALANCED_MODEL_LOADING_TIMEOUT_S)" in inspect.getsource(load_model_utils),
     "hashes": murmur_hash32(seeds, positions, torch.tensor([0, 154_879])).tolist(),
 }))
 """
@@ -63,7 +68,8 @@ print(json.dumps({
 def run_in_sglang(code, cpu_engine):
     assert (VENV / "bin/python").exists(), f"{VENV} is missing: run `make sglang`"
     variables = {name: value for name, value in os.environ.items() if not name.startswith("SGLANG_")}
-    variables |= {"HF_HUB_OFFLINE": "1"} | ({} if cpu_engine is None else {"SGLANG_USE_CPU_ENGINE": cpu_engine})
+    variables |= {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(PLUGIN)}
+    variables |= {} if cpu_engine is None else {"SGLANG_USE_CPU_ENGINE": cpu_engine}
     return subprocess.run([VENV / "bin/python", "-c", code], env=variables, capture_output=True, text=True)
 
 
@@ -114,6 +120,10 @@ def test_the_cpu_engine_refuses_a_gpu_and_its_kernels(observed):
 def test_a_released_cache_loses_its_contents_and_the_weights_keep_theirs(observed):
     assert observed["cache is lost"]
     assert observed["weights"] == [0, 0, 0]
+
+
+def test_ranks_may_finish_loading_further_apart_than_nibble_waits(observed):
+    assert observed["it is used"] and observed["load timer"] > 24 * 3600
 
 
 def test_seeded_noise_is_murmur_hash_of_seed_position_and_token(observed):

@@ -27,6 +27,7 @@ _CPU_CACHE_TOKENS = 32_768
 # SGLang kills itself after 300 s in a pass, and 600 s in its warm-up or in a collective, though any of them may be
 # compiling kernels. A week for each leaves the decision to rollout.sglang.timeout and start_timeout.
 _PATIENCE_SECONDS = 7 * 24 * 3600
+_PLUGINS = "nibble_readback,nibble_patience"
 # How the names of the file systems begin on which SGLang, left alone, prefetches no weights.
 _NETWORK = ("nfs", "fuse", "lustre", "gpfs", "beegfs", "wekafs", "ceph", "gluster", "cifs", "smb", "9p", "virtiofs")
 
@@ -99,13 +100,13 @@ def server_environment(on_gpu: bool) -> dict[str, str]:
     if not on_gpu:
         return everywhere | {
             "SGLANG_USE_CPU_ENGINE": "1",
-            "SGLANG_PLUGINS": "nibble_cpu,nibble_readback",
+            "SGLANG_PLUGINS": f"nibble_cpu,{_PLUGINS}",
             "OMP_NUM_THREADS": "1",
         }
     return everywhere | {
         "NCCL_SOCKET_IFNAME": "lo",
         "SGLANG_USE_CPU_ENGINE": "0",
-        "SGLANG_PLUGINS": "nibble_readback",  # The names to load. With no name at all, it loads every plugin.
+        "SGLANG_PLUGINS": _PLUGINS,  # The names to load. With no name at all, it loads every plugin.
         # Sparse attention has a dense shortcut for short prompts, which passes the cached prefix through kv_b_proj.
         # The LoRA kernels know the adapter only of the new tokens, and raise an error for any more rows.
         "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": "0",

@@ -20,6 +20,8 @@ Cut = tuple[tuple[int, int], ...]
 def check_receipts(folder: Path, name: str, factors: Mapping[str, Tensor], scale: float) -> None:
     """Every rank must hold its own part of every factor, bit for bit, and zeros where the adapter has no factor."""
     receipts = {int(path.stem): read_json(path) for path in folder.iterdir()}
+    if failure := next((receipt["failure"] for receipt in receipts.values() if "failure" in receipt), None):
+        raise CheckFailed(f"nibble's plugin could not read adapter {name} back: use SGLang 1.0.1.\n{failure}")
     ranks = max((receipt["ranks"] for receipt in receipts.values()), default=1)
 
     @functools.cache  # Many parts are the same on every rank.
@@ -42,7 +44,7 @@ def check_receipts(folder: Path, name: str, factors: Mapping[str, Tensor], scale
         if (receipt := receipts.get(rank)) is None:
             raise CheckFailed(
                 f"the server answered for adapter {name}, but rank {rank} did not report computing with it: "
-                "it served another adapter, or its log says why nibble's plugin failed"
+                f"it served another adapter, or could not write to {folder}"
             )
         wrong = f"rank {rank} of the server does not compute with adapter {name}"
         held, dtype = receipt["factors"], getattr(torch, receipt["dtype"])

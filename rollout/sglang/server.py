@@ -19,7 +19,7 @@ from rollout.sglang.client import Keys
 
 PYTHON_VARIABLE = "NIBBLE_SGLANG_PYTHON"
 PLUGIN = Path(__file__).with_name("plugin")
-"""On a server's PYTHONPATH, this folder gives it the plugin `nibble_readback`."""
+"""On a server's PYTHONPATH, this folder gives it nibble's plugins."""
 _BUILT_PYTHON = Path(__file__).parents[2] / ".venv-sglang" / "bin" / "python"
 # The server binds minutes later, so the port is from above Ray's and below those that the kernel hands out.
 _PORTS = range(20_000, 30_000)

@@ -5,7 +5,10 @@ import os
 import traceback
 
 # `startup` is first, because it decides what the others' imports will load.
-_PARTS = ("startup", "arguments", "host_memory", "memory_saver", "sampling", "attention", "kv_b_lora", "experts")
+_PARTS = (
+    *("startup", "arguments", "ranks", "host_memory", "memory_saver"),
+    *("sampling", "attention", "kv_b_lora", "experts"),
+)
 
 
 def install() -> None:

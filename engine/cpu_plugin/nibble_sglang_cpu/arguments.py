@@ -16,7 +16,7 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
     "decode_attention_backend": (None, "torch_native"),
     "moe_runner_backend": ("auto", "triton"),
     "kv_cache_dtype": ("auto",),
-    "tp_size": (1,),
+    "tp_size": (1, 2),
     "pp_size": (1,),
     "speculative_algorithm": (None,),
     "enable_hierarchical_cache": (False,),

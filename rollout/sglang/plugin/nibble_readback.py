@@ -5,8 +5,9 @@ that uses an adapter, each rank writes a receipt, if the adapter's folder has a 
 """
 
 import json
-import logging
+import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +39,12 @@ def _after_batch(result: None, manager: Any, forward_batch: Any) -> None:
             continue
         adapter.nibble_has_read_it = True
         if (folder := Path(manager.lora_refs[uid].lora_path, "receipts")).is_dir():
-            try:
+            try:  # Nothing here may end the server, which can have other users.
                 receipt = _receipt(manager, manager.memory_pool.get_buffer_id(uid))
+            except Exception:
+                receipt = {"failure": traceback.format_exc()}
+            with suppress(OSError):  # nibble stops for want of it.
                 (folder / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(receipt))
-            except Exception:  # nibble stops for want of the receipt, and the server may have other users.
-                logging.getLogger(__name__).exception("nibble's plugin could not read the adapter back")
 
 
 def _receipt(manager: Any, slot: int) -> dict[str, Any]:
@@ -74,8 +76,8 @@ def _dense(name: str, module: Any, slot: int, rank: int, spacing: int) -> Iterat
     for index, projection in enumerate(_FUSED.get(leaf, (leaf,))):
         group = "kv_tp_group" if leaf == "qkv_proj" and index else "tp_group"
         place = get_group_rank_size(getattr(module.base_layer, group, None))  # A replicated layer has no group.
-        a = module.A_buffer[slot, index * spacing :][:rank]
-        b = module.B_buffer[slot, module.lora_offsets[index] : module.lora_offsets[index + 1], :rank]
+        a = module.lora_a[slot, index * spacing :][:rank]
+        b = module.lora_b[slot, module.lora_offsets[index] : module.lora_offsets[index + 1], :rank]
         yield f"{parent}.{projection}", a, b, [place, place]
 
 
