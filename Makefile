@@ -1,4 +1,4 @@
-.PHONY: demo test test-slow test-gpu accept findings bench lint setup sglang strace compose
+.PHONY: demo test test-slow test-gpu accept findings bench lint setup sglang strace compose compiler
 
 BIN := .venv/bin
 UV := $(or $(shell uv --version >/dev/null 2>&1 && command -v uv),.tools/bin/uv)
@@ -16,13 +16,14 @@ demo: setup
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not accept"
 
-test-slow: setup sglang strace compose
+test-slow: setup sglang strace compose compiler
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
+# Only the files that have such tests, as others import Ray.
 test-gpu: setup
-	NIBBLE_TEST_GPU=1 $(BIN)/pytest -m gpu
+	NIBBLE_TEST_GPU=1 $(BIN)/pytest -m gpu $$(grep -lE '(@|= )pytest.mark.gpu' tests/test_*.py)
 
-accept: setup
+accept: setup sglang
 	$(BIN)/pytest -m accept -s
 
 findings: setup
@@ -74,6 +75,11 @@ sglang_venv_without = test -x $(SGLANG_VENV)/bin/python -a ! -e $(SGLANG_VENV)/.
 strace:
 	@command -v strace >/dev/null || (apt-get update -qq && apt-get install -y -qq strace) \
 		|| (echo "make test-slow needs strace: install it with your package manager" >&2; exit 1)
+
+# The pretended GPU needs a few lines of C++.
+compiler:
+	@command -v $${CXX:-c++} >/dev/null || (apt-get update -qq && apt-get install -y -qq g++) \
+		|| (echo "make test-slow needs a C++ compiler: install g++ with your package manager" >&2; exit 1)
 
 # The Compose file is checked by Compose itself, which needs no Docker engine for that.
 compose:

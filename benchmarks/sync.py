@@ -1,4 +1,4 @@
-"""A sync from the trainer's actor to the engine's, with its checksum and its probe, against writing the same bytes
+"""A sync from the trainer's actor to the engine's, with its proof, against writing the same bytes
 to a file and reading them back. The file is not flushed, so it need never reach a disk.
 """
 

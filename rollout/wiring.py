@@ -26,7 +26,7 @@ from rollout.settings import RolloutSettings
 _DRAWS = 4
 """Rounding can spoil a draw, as when two experts tie or a canary is badly sized. A fault spoils them all."""
 _AIM, _AIM_IN_GAPS = 2.0, 12.0
-"""How far a canary should move log-probabilities. Far less is lost in rounding, and far more makes the model chaotic."""
+"""How far a canary should move log-probabilities. Far less is lost in rounding, and far more brings chaos."""
 _BF16_SHARE, _FP32_SHARE = 0.5, 0.04
 """How much an engine may be off, as a share of what halving the canary changes."""
 

@@ -13,7 +13,7 @@ from rl.run import Run
 from rollout.rollouts import Rollouts
 from rollout.settings import EnvSettings, RolloutSettings
 from tests import local
-from tests.builders import make_trainer, model_settings, whole
+from tests.builders import make_trainer, model_settings
 from tests.local import SMALL, LocalTrainer, LocalWorker, local_run, run_on
 from tests.paid_env import PAID
 from trainer.gpu_usage import GpuUsage
@@ -71,11 +71,3 @@ def test_the_log_sets_each_figure_against_the_plans(monkeypatch):
     tensors, reserved, other = lines[0].splitlines()[1:]
     assert "35.0 GB used, 39.0 planned" in tensors and "37.0 GB used, 41.0 planned" in reserved
     assert "6.0 GB used, 5.0 planned" in other
-
-
-@pytest.mark.gpu
-def test_a_gpus_figures_hold_the_models_weights():
-    trainer = make_trainer(model_settings())
-    trainer.sft_step([whole((1, 2, 3))], lr=1e-3)
-    used, weights = trainer.gpu_usage(), sum(parameter.nbytes for parameter in trainer.model.parameters())
-    assert weights < used.tensor_bytes <= used.reserved_bytes and used.other_bytes > 0

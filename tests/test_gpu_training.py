@@ -39,3 +39,10 @@ def test_it_learns_in_bf16_and_another_trainer_resumes_with_the_same_bits(tmp_pa
     trainer.save(tmp_path)
     resumed.restore(tmp_path, StageSettings())
     assert same_bits(state_of(resumed), state_of(trainer))
+
+
+def test_a_gpus_figures_hold_the_models_weights():
+    trainer = make_trainer(model_settings())
+    trainer.sft_step([whole((1, 2, 3))], lr=1e-3)
+    used, weights = trainer.gpu_usage(), sum(parameter.nbytes for parameter in trainer.model.parameters())
+    assert weights < used.tensor_bytes <= used.reserved_bytes and used.other_bytes > 0

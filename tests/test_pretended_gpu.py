@@ -166,7 +166,7 @@ def test_megatron_would_make_a_communicator_for_every_group(hooks):
 def test_the_gpu_tests_of_policy_trainer_and_engine_need_no_ray_no_sglang_and_no_emulator():
     tests = Path(__file__).parent
     texts = {path: path.read_text() for path in tests.glob("test_*.py")}
-    files = [path for path, text in texts.items() if re.search(r"mark\.gpu", text) and "\nfrom rl" not in text]
+    files = [path for path, text in texts.items() if re.search(r"mark\.gpu", text)]
     absent = ["ray", "sglang", "nes_py", "gym_super_mario_bros"]
     script = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main())"
     command = [sys.executable, "-c", script, "--collect-only", "-q", "-m", "gpu", *files]
