@@ -20,5 +20,5 @@ def precision_of(dtype: str, device_type: str) -> Precision:
     """What `model.dtype` means."""
     if dtype == "fp32":
         return Precision(torch.float32, torch.float32)
-    in_bf16 = dtype == "bf16" or device_type != "cpu"  # bf16 arithmetic is very slow on many CPUs.
+    in_bf16 = dtype == "bf16" or device_type != "cpu"  # Many CPUs have no bf16 instructions.
     return Precision(torch.bfloat16 if in_bf16 else torch.float32, torch.bfloat16)

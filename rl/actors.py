@@ -59,6 +59,8 @@ class Host:
         prepare_model_process(use_gpu=bool(gpus))
         if gpus and not importlib.import_module("torch").cuda.is_available():
             raise InputError(f"torch cannot use the GPU of {platform.node()}: mend its driver, or set model.device=cpu")
+        if not gpus and model.dtype == "bf16":
+            importlib.import_module("policy.cpu_bf16").widen_bf16_products()
         importlib.import_module("envs")  # Registers them.
         module, _, name = dotted_name.rpartition(".")
         self._object = getattr(importlib.import_module(module), name)(model, *args)

@@ -83,3 +83,16 @@ def test_dapo_raises_the_held_out_reward_and_stock_peft_shows_it(tmp_path, monke
     after = stock_success_rate(in_stock_peft(model, tmp_path / "peft"), tokenizer)
     print(f"stock transformers and PEFT, unquantized: {before:.1%} before, {after:.1%} after")
     assert after - before >= 0.2
+
+
+@pytest.mark.accept
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("rank", [8, 16])
+def test_it_learns_as_a_gpu_would_train_it_in_bf16_on_sglang(tmp_path, monkeypatch, rank):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    start = time.perf_counter()
+    steps = train(tmp_path, "model.dtype=bf16", "rollout.engine=sglang", f"model.lora.rank={rank}")
+    before, after = steps[0]["start_eval/reward"], steps[-1]["eval/reward"]
+    gap = max(step.get("train/train_rollout_logprob_abs_diff", 0) for step in steps)
+    print(f"\nrank {rank}: {before:.1%} before, {after:.1%} after, gap {gap:.2g}, {time.perf_counter() - start:.0f} s")
+    assert after - before >= 0.5

@@ -7,7 +7,7 @@ import traceback
 # `startup` is first, because it decides what the others' imports will load.
 _PARTS = (
     *("startup", "arguments", "ranks", "host_memory", "memory_saver"),
-    *("sampling", "attention", "kv_b_lora", "experts"),
+    *("products", "sampling", "attention", "kv_b_lora", "experts"),
 )
 
 
