@@ -22,6 +22,8 @@ from policy.settings import AdapterSpec, ModelSettings, Target
 from policy.shards import as_shard, checksum_of, factors_of, parts_of_shard
 
 _CANARY_RMS = 0.7  # What a canary adds to a projection's outputs in all layers together, for inputs of RMS 1.
+KEY_HALF = "kv_b_proj's keys"
+"""A canary of its own: a GPU's kernels apply these rows apart from the values', which would drown them."""
 
 
 class Adapter:
@@ -38,7 +40,7 @@ class Adapter:
                 f"the LoRA target {unmatched[0]} matches no module of {base.name}: set model.lora.targets to some of "
                 f"{sorted(base.source.targets)}, or use an adapter that was made for this base"
             )
-        self.spec, self.dtype = spec, dtype
+        self.spec, self.dtype, self._config = spec, dtype, base.config
         everything = {name: whole(shape) for name, shape in base.shapes.items()}
         self.shapes: dict[str, Shape] = {name: shape_of(cut) for name, cut in factor_cuts(spec, everything).items()}
         self.cuts, self.twins = factor_cuts(spec, share or everything), twin_factors(spec, self.shapes)
@@ -84,18 +86,22 @@ class Adapter:
     ) -> Mapping[str, Tensor]:
         """A new adapter, whole. It changes nothing, except in the `canary` targets, or their `projection` alone."""
         rms = size * _CANARY_RMS / len({*map(layer_of, self.shapes)}) ** 0.5
+        kind = "kv_b_proj" if projection == KEY_HALF else projection
 
         def draw(name: str) -> Tensor:
             shape, module = self.shapes[name], name.rsplit(".", 2)[0]
             bound, is_target = shape[-1] ** -0.5, target_of(module) in canary
-            if name == factor_name(module, "B"):
-                if not is_target or projection not in (None, module.rpartition(".")[2]):
+            if is_b := name == factor_name(module, "B"):
+                if not is_target or kind not in (None, module.rpartition(".")[2]):
                     return torch.zeros(()).expand(shape)
                 bound *= 3 * rms / self.scale_of(module)
             elif projection and not is_target:  # Drawing a large model's takes seconds, and B is zero.
                 return torch.zeros(()).expand(shape)
             generator = torch.Generator().manual_seed(derive_seed(seed, self.twins.get(name, name)))
-            return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+            factor = torch.empty(shape).uniform_(-bound, bound, generator=generator)
+            if is_b and projection == KEY_HALF:
+                factor.unflatten(0, (self._config.num_attention_heads, -1))[:, self._config.qk_nope_head_dim :] = 0
+            return factor
 
         return LazyTensors(self.shapes, draw)
 

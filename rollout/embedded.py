@@ -17,7 +17,7 @@ from policy.devices import model_device, precision_of
 from policy.errors import CheckFailed, Collapsed
 from policy.glm_attention import Decoding
 from policy.matmul import checked_matmul, use_matmul
-from policy.messages import Ids
+from policy.messages import Ids, Sample
 from policy.model import attach_adapter, load_model
 from policy.prepare import prepare_base
 from policy.seeds import SEED_LIMIT, derive_seed
@@ -88,6 +88,12 @@ class EmbeddedEngine:
             hidden = self.model.model(tokens[None], use_cache=False).last_hidden_state[0, start - 1 : -1]
             rows = max(1, working_bytes(self.device.type) // (3 * 4 * self.model.config.vocab_size))  # 3 fp32 copies
             return torch.cat(list(map(self._logprobs, hidden.split(rows), tokens[start:].split(rows)))).tolist()
+
+    def reread(self, sample: Sample, adapter: str | None) -> Sample:
+        with RouteRecorder(self.model, [Request(sample.ids, 0, 0 if sample.routes else None)]) as recorder:
+            scores = self.score(sample.ids, adapter, sample.targets[0])
+            recorder.note_pass([0], torch.zeros(1, dtype=torch.long), len(sample.ids))
+        return Sample(sample.ids, sample.targets, tuple(scores), routes=recorder.routes_of(0)[: len(sample.routes)])
 
     def _logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = self.model.lm_head(hidden) / getattr(self.model.config, "logits_scaling", 1)  # Granite has one.

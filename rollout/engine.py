@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from policy.errors import CheckFailed
-from policy.messages import Ids
+from policy.messages import Ids, Sample
 
 
 class EngineDown(CheckFailed):
@@ -58,6 +58,9 @@ class Engine(Protocol):
 
     def score(self, ids: Ids, adapter: str | None, start: int = 1) -> list[float]:
         """The log-probability of every token from `start` on, at temperature 1."""
+
+    def reread(self, sample: Sample, adapter: str | None) -> Sample:
+        """With the scores of one pass over all its tokens, and if it has routes, those of that pass."""
 
     def load_adapter(self, name: str, shards: Iterable[Buffer]) -> str:
         """Returns the checksum of what the engine now holds."""

@@ -65,6 +65,7 @@ class Fleet:
         self._threads: set[threading.Thread] = set()
         self._stopped_by: BaseException | None = None
         self.last_loss: EngineDown | None = None
+        self.readmissions = 0
         self._seats = [_Seat(index, launch(index)) for index in range(size)]
 
     @property
@@ -221,6 +222,7 @@ class Fleet:
             log.info(f"{seat.replica.name} has proved the current adapter, and serves again")
             with self._state:
                 seat.is_serving, seat.is_restarting = True, False
+                self.readmissions += 1
                 self._dispatch()
                 self._state.notify_all()
 

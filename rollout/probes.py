@@ -22,12 +22,8 @@ class Prompts:
     """The same, with twice the keys that sparse attention keeps. Empty if the run never makes it choose."""
 
 
-@dataclass(frozen=True)
-class Probe:
-    samples: list[Sample]
-    """With the log-probabilities at which they were decoded."""
-    prefilled: list[float]
-    """Of the same tokens, read again as a prompt."""
+Probe = dict[str, list[Sample]]
+"""By phase: the replies as they were decoded, and as they were read again. Rounding gives each its own routes."""
 
 
 def probe_prompts(dialogue: Dialogue, index_topk: int | None, token_budget: int | None) -> Prompts:
@@ -52,4 +48,4 @@ def take_probe(
     for prompt, reply in zip(prompts, replies, strict=True):
         ids = prompt + reply.ids
         samples.append(Sample(ids, tuple(range(len(prompt), len(ids))), reply.logprobs, routes=reply.routes))
-    return Probe(samples, [score for one in samples for score in engine.score(one.ids, adapter, one.targets[0])])
+    return {"decoding": samples, "prefill": [engine.reread(sample, adapter) for sample in samples]}

@@ -34,7 +34,7 @@ class Rollouts:
         self._drops = DropWatch(settings.max_dropped)
         self._version: str | None = None
         self._engines_in_bf16: bool | None = None
-        self._has_told_of_plugin = False
+        self._has_told_of_plugin, self._readmissions_checked = False, 0
         self._takes_turns = settings.colocate or (shares_gpus and not settings.overlap)
         self._has_made_room, self._collecting = False, threading.Lock()
 
@@ -48,8 +48,11 @@ class Rollouts:
         self._take_room_back(trainer)
         if name == self._version:
             return
-        if not self._sync(trainer, name):  # Then only its effect can be compared.
+        is_read_back, readmissions = self._sync(trainer, name), self._fleet.readmissions
+        # A server can come back from a restart with another base, or other flags.
+        if not is_read_back or readmissions > self._readmissions_checked:
             self._wiring(trainer).check_agreement(name)
+            self._readmissions_checked = readmissions
 
     def prove_targets(self, trainer: Any, targets: Sequence[Target]) -> None:
         """Show that the engines compute the base, and LoRA on each target, as the trainer does.
@@ -118,9 +121,10 @@ class Rollouts:
         if not (is_read_back or self._has_told_of_plugin):
             self._has_told_of_plugin = True
             log.warning(
-                "a server of yours lacks nibble's plugin. Each sync proves that it was given the trainer's adapter, "
-                "and agrees with the trainer within rollout.max_gap. It does not prove which tensors it computes with, "
-                "so the version before could pass: docs/sglang.md says how to add the plugin"
+                "a server of yours lacks nibble's plugin, or cannot write to rollout.sglang.adapter_dir. Each sync "
+                "proves that it was given the trainer's adapter, and agrees with the trainer within rollout.max_gap. "
+                "It does not prove which tensors it computes with, so the version before could pass: "
+                "docs/sglang.md says how to add the plugin"
             )
         return is_read_back
 

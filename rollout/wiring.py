@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import islice
 from operator import methodcaller
 from statistics import fmean
 from typing import Any
@@ -75,7 +76,7 @@ class Wiring:
         )
         for draw in range(_DRAWS):
             probes = self._probe(prompts, draw, adapter)
-            if not probes:  # A restart is under way, and the replica will prove its adapter.
+            if not probes:  # A restart is under way, and the sync after it brings this check again.
                 return 0.0
             if (gap := _largest_gap(probes, *self._scores(probes, 1.0 if adapter else 0.0))).size <= limit:
                 return gap.size
@@ -117,20 +118,17 @@ class Wiring:
         return dict(self._fleet.on_all(lambda replica: (replica.name, replica.probe(prompts, seed, adapter))))
 
     def _scores(self, probes: dict[str, Probe], *scales: float) -> list[list[float]]:
-        samples: list[Sample] = [sample for probe in probes.values() for sample in probe.samples]
+        samples: list[Sample] = [one for probe in probes.values() for phase in probe.values() for one in phase]
         with self._room():
             return [self._trainer.scaled_logprobs(samples, scale) for scale in scales]
 
 
 def _largest_gap(probes: dict[str, Probe], scores: list[float]) -> _Gap:
-    gaps = []
+    gaps, trainers = [], iter(scores)
     for engine, probe in probes.items():
-        own, scores = scores[: len(probe.prefilled)], scores[len(probe.prefilled) :]
-        decoded = [logprob for sample in probe.samples for logprob in sample.engine_logprobs]
-        gaps += [
-            _Gap(_distance(decoded, own), engine, "decoding"),
-            _Gap(_distance(probe.prefilled, own), engine, "prefill"),
-        ]
+        for phase, samples in probe.items():
+            engines = [logprob for sample in samples for logprob in sample.engine_logprobs]
+            gaps.append(_Gap(_distance(engines, list(islice(trainers, len(engines)))), engine, phase))
     return max(gaps, key=lambda gap: gap.size)
 
 

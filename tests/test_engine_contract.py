@@ -11,6 +11,7 @@ from policy.adapter import Adapter
 from policy.architectures import ARCHITECTURES
 from policy.base import Base
 from policy.errors import CheckFailed
+from policy.messages import Sample
 from policy.prepare import prepare_base
 from policy.quantization_config import modelopt_scheme
 from rollout.engine import Request, Sampling
@@ -97,6 +98,15 @@ def test_routes_are_those_of_transformers_from_the_token_asked_for(engine, oracl
         (reply,) = engine.generate([Request(prompt, start, start)], Sampling(1.0, 5, STOPS), None)
         _, expected = forward_with(oracle.stock, prompt + reply.ids)
         assert as_routes(reply.routes, expected).sort().values.equal(expected[start:])
+
+
+def test_a_reply_that_is_read_again_has_the_scores_and_routes_of_that_pass(engine, oracle):
+    ids = random_ids(70, 6)
+    _, expected = forward_with(oracle.stock, ids)
+    for stale in (bytes(2 * expected.numel()), b""):
+        again = engine.reread(Sample(ids, tuple(range(60, 70)), routes=stale), None)
+        assert again.engine_logprobs == pytest.approx(logprobs_of(oracle.stock, ids)[59:].tolist(), abs=1e-4)
+        assert as_routes(again.routes, expected).sort().values.equal(expected) if stale else not again.routes
 
 
 def test_a_new_version_replaces_the_old_even_for_a_cached_prompt(engine, oracle, model, adapter):

@@ -5,11 +5,13 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from policy.errors import CheckFailed
 from policy.settings import TARGETS
 from rollout import embedded
 from rollout.dialogue import Dialogue
+from rollout.engine import EngineDown
 from rollout.episodes import EpisodeSeeds
 from rollout.probes import probe_prompts
 from rollout.settings import RolloutSettings
@@ -37,7 +39,7 @@ def test_an_honest_engine_passes_a_canary_on_each_projection_and_a_long_prompt(m
         names, load = [], engine.load_adapter
         monkeypatch.setattr(engine, "load_adapter", lambda name, shards: names.append(name) or load(name, shards))
         rollouts.prove_targets(trainer, TARGETS)
-    assert len(set(names)) == 5 + 3 * 3 + 4 and {"canary-attention-kv_b_proj", "canary-experts-long"} < set(names)
+    assert len(set(names)) == 6 + 3 * 3 + 4 and {"canary-attention-kv_b_proj", "canary-experts-long"} < set(names)
 
 
 def test_a_load_that_is_not_done_is_caught_however_small_the_step(monkeypatch):
@@ -128,6 +130,52 @@ def test_another_base_is_caught_with_the_likely_causes_by_the_recipes_limit():
             rollouts.prove_targets(trainer, ())
     with pair("bf16", max_gap=1e-6) as (trainer, rollouts, _), pytest.raises(CheckFailed, match="allows 1e-06"):
         rollouts.prove_targets(trainer, ())
+
+
+def test_with_replay_a_prefill_that_chooses_other_experts_than_decoding_did_raises_no_alarm(monkeypatch):
+    def reread(sample, adapter):
+        bias = engine.model.model.layers[1].mlp.gate.e_score_correction_bias
+        kept = bias.clone()
+        bias += torch.arange(len(bias))
+        again = honest(sample, adapter)
+        bias.copy_(kept)
+        assert again.routes != sample.routes
+        return again
+
+    with pair(routing_replay=True) as (trainer, rollouts, engine):
+        honest = engine.reread
+        monkeypatch.setattr(engine, "reread", reread)
+        rollouts.prove_targets(trainer, ("experts",))
+
+
+def test_an_engine_that_restarts_with_another_base_is_caught_at_the_next_sync(monkeypatch):
+    def die(*args):
+        raise EngineDown("it died")
+
+    with pair() as (trainer, rollouts, engine):
+        rollouts.publish(trainer, "v1")
+        monkeypatch.setattr(engine, "generate", die)
+        rollouts.play([EpisodeSeeds(0, 0)])
+        rollouts.workers[0].engine.model.lm_head.weight.mul_(1.05)
+        with pytest.raises(CheckFailed, match=r"with adapter v2.* allows 0.02"):
+            rollouts.publish(trainer, "v2")
+
+
+def test_a_lora_that_is_lost_from_the_keys_alone_is_caught():
+    """A GPU's kernels apply the two halves of kv_b_proj apart."""
+    with pair("bf16", "portable") as (trainer, rollouts, engine):
+        config, load = engine.config, engine.load_adapter
+
+        def load_values_alone(name, shards):
+            checksum = load(name, shards)
+            for module, lora in engine.adapter.loras.items():
+                if module.endswith("kv_b_proj"):
+                    lora.b.data.unflatten(0, (config.num_attention_heads, -1))[:, : config.qk_nope_head_dim] = 0
+            return checksum
+
+        engine.load_adapter = load_values_alone
+        with pytest.raises(CheckFailed, match="LoRA to kv_b_proj's keys"):
+            rollouts.prove_targets(trainer, ("attention",))
 
 
 def test_other_keys_past_index_topk_are_caught_in_bf16():

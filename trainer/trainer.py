@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from policy.adapter import Adapter
+from policy.adapter import KEY_HALF, Adapter
 from policy.adapter_files import read_adapter, write_adapter
 from policy.base import Base
 from policy.devices import model_device, precision_of
@@ -103,7 +103,8 @@ class Trainer:
     def projections(self) -> list[tuple[Target | None, str]]:
         """Each kind that has a LoRA, such as `("attention", "o_proj")`."""
         modules = (name.rsplit(".", 2)[0] for name in self.adapter.shapes)
-        return list(dict.fromkeys((target_of(module), module.rpartition(".")[2]) for module in modules))
+        kinds = list(dict.fromkeys((target_of(module), module.rpartition(".")[2]) for module in modules))
+        return kinds + [(target, KEY_HALF) for target, projection in kinds if projection == "kv_b_proj"]
 
     def check_gradients(self) -> None:
         """Show that every factor is wired to the loss. Call with a canary loaded: a zero B hides its A."""

@@ -76,9 +76,10 @@ class Plan:
 
     def summary(self) -> str:
         who = "the fullest GPU needs" if self.machine.on_gpu else "all actors together need"
+        cache = "" if self.cache_tokens is None else " with the smallest KV cache"
         verdict = "fits" if self.fits else "does not fit"
         return (
-            f"at {self.settings.token_budget:,} tokens {who} {self.needed_bytes / GB:,.1f} GB, "
+            f"at {self.settings.token_budget:,} tokens {who} {self.needed_bytes / GB:,.1f} GB{cache}, "
             f"which {verdict} {self.machine.name} ({self.machine.capacity / GB:,.1f} GB)"
         )
 

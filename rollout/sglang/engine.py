@@ -15,7 +15,7 @@ from policy.adapter_files import read_adapter
 from policy.base import Base
 from policy.devices import precision_of
 from policy.errors import CheckFailed, InputError
-from policy.messages import Ids
+from policy.messages import Ids, Sample
 from policy.prepare import prepare_base
 from policy.settings import ModelSettings
 from rollout.engine import Aborted, EngineDown, Reply, Request, Sampling
@@ -90,6 +90,13 @@ class SglangEngine:
     def score(self, ids: Ids, adapter: str | None, start: int = 1) -> list[float]:
         answer = self._ask(replies.scoring_body(ids, start), adapter)
         return replies.read_scores(answer, ids, start, self.config.vocab_size)
+
+    def reread(self, sample: Sample, adapter: str | None) -> Sample:
+        ids, start = sample.ids, sample.targets[0]
+        answer = self._ask(replies.scoring_body(ids, start, with_routes=bool(sample.routes)), adapter)
+        scores = replies.read_scores(answer, ids, start, self.config.vocab_size)
+        routes = sample.routes and replies.read_routes(answer, len(ids) - 1, self._base)
+        return Sample(ids, sample.targets, tuple(scores), routes=routes)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling, adapter: str | None) -> list[Reply]:
         def reply(request: Request) -> Reply:

@@ -21,6 +21,7 @@ def inspect_server(client: Client, lora: LoraSettings, settings: RolloutSettings
         ),
         "with --enable-return-routed-experts": not settings.routing_replay or info.get("enable_return_routed_experts"),
         "with --dp-size 1": (info.get("dp_size") or 1) == 1,
+        "with --pp-size 1": (info.get("pp_size") or 1) == 1,
     }
     if unmet := [need for need, is_met in needs.items() if not is_met]:
         raise InputError(f"the server cannot serve this recipe: start it {', and '.join(unmet)}")

@@ -32,15 +32,15 @@ def generation_body(request: Request, sampling: Sampling) -> dict[str, Any]:
     return body
 
 
-def scoring_body(ids: Ids, start: int) -> dict[str, Any]:
+def scoring_body(ids: Ids, start: int, with_routes: bool = False) -> dict[str, Any]:
     body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 0}, "return_logprob": True}
-    return body | {"logprob_start_len": start - 1}  # The first entry has no log-probability.
+    # The first entry has no log-probability.
+    return body | {"logprob_start_len": start - 1, "return_routed_experts": with_routes}
 
 
 def read_scores(answer: dict[str, Any], ids: Ids, start: int, vocabulary: int) -> list[float]:
-    named = tuple(
-        token % (vocabulary - 1) for token in ids[start:]
-    )  # SGLang scores the last id rightly, and calls it 0.
+    # SGLang scores the last id rightly, and calls it 0.
+    named = tuple(token % (vocabulary - 1) for token in ids[start:])
     return list(_logprobs(answer["meta_info"]["input_token_logprobs"][1:], named))
 
 
@@ -58,7 +58,7 @@ def read_reply(answer: dict[str, Any], request: Request, sampling: Sampling, bas
     if request.routes_from is None:
         return Reply(ids, logprobs, not stops)
     tokens = len(request.prompt) + len(ids) - 1 - request.routes_from
-    return Reply(ids, logprobs, not stops, _routes(meta.get("routed_experts"), tokens, base))
+    return Reply(ids, logprobs, not stops, read_routes(answer, tokens, base))
 
 
 def _logprobs(entries: list[list[Any]], ids: Ids) -> tuple[float, ...]:
@@ -69,9 +69,9 @@ def _logprobs(entries: list[list[Any]], ids: Ids) -> tuple[float, ...]:
     return tuple(entry[0] for entry in entries)
 
 
-def _routes(encoded: str | None, tokens: int, base: Base) -> bytes:
+def read_routes(answer: dict[str, Any], tokens: int, base: Base) -> bytes:
     shape = tokens, base.config.num_hidden_layers, base.config.num_experts_per_tok  # Dense layers have rows too.
-    chosen = np.frombuffer(base64.b64decode(encoded or ""), np.int32)
+    chosen = np.frombuffer(base64.b64decode(answer["meta_info"].get("routed_experts") or ""), np.int32)
     if chosen.size != math.prod(shape):
         raise CheckFailed(
             f"the server gave {chosen.size} routed experts, where {list(shape)} were expected: "
