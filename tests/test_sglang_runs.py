@@ -54,7 +54,8 @@ def test_a_colocated_bf16_engine_with_routing_replay(keys, tmp_path):
     log = (tmp_path / "run" / "engines" / "sglang-0.log").read_text()
     initials = {"generate": "g", "release_memory_occupation": "-", "resume_memory_occupation": "+"}
     calls = "".join(initials.get(path, "") for path in re.findall(r'"POST /(\w+) HTTP/1.1" 200', log))
-    assert re.sub("g+", "g", calls) == "g" + "-+g" * 4  # For SFT, and for each DAPO step.
+    # The trainer gets the room for each of the start-up checks, for SFT, and for each DAPO step.
+    assert re.fullmatch(r"(g+-\+){21,}(-\+g+){4}", calls), calls
 
 
 def test_shared_outer_lora_on_nvfp4_with_nothing_exposed(keys, tmp_path):
