@@ -44,7 +44,7 @@ MOMENTS = {
     "in SFT's evaluation": ("rl.run.Run._evaluate", [1], 0.005),
     "between stages": ("rollout.supply.GroupSupply.__init__", [1], 0),
     "in rollout": ("rollout.rollouts.Rollouts.collect", [3, 4], 0.01),
-    "in sync": ("rollout.fleet.Fleet.sync", [8, 9], 0.01),
+    "in sync": ("rollout.rollouts.Rollouts.publish", [4, 5], 0.01),
     "in DAPO's save": ("rl.run_folder.RunFolder.save_checkpoint", [2], 0.015),
     "before the adapter is copied": ("rl.run_folder.RunFolder._copy_adapter", [2], 0),
     "after the last save": ("rl.tracking.Tracker.finish", [1], 0),

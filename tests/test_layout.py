@@ -92,6 +92,7 @@ class ShapesOnly:
 
     def __init__(self, model):
         self.name, self.shapes, self.source, self.asked = "GLM-5.2", model.shapes, SimpleNamespace(targets=TARGETS), []
+        self.config = model.config
 
     def read(self, name, cut):
         self.asked.append((name, tuple((part.start, part.stop) for part in cut)))
