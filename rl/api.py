@@ -28,7 +28,7 @@ from rl.recipe import load_recipe, with_absolute_paths
 from rl.run_folder import RunFolder, has_trained_on_every_row, nearest_folder, newest_adapter
 from rl.schema import STAGES, Recipe
 from rl.sft_data import SftData, read_sft_data
-from rl.steps import has_ended_early, steps_left
+from rl.steps import steps_left, why_it_is_over
 from rl.tracking import send_what_was_lost
 
 log = logging.getLogger("nibble")
@@ -74,7 +74,7 @@ def train(recipe: str | os.PathLike[str], *overrides: str) -> None:
             )
             folder.prune(is_final=True)
             send_what_was_lost(settings, folder)
-        if reason := has_ended_early(settings, folder.rows):
+        if reason := why_it_is_over(settings, folder):
             log.info(reason)
         if (best := folder.best_checkpoint()) and best != folder.checkpoint:
             log.info(f"the best checkpoint by evaluation is not the newest, but {best.folder}")

@@ -1,52 +1,102 @@
-"""The collapse guard: reading a run's metrics for the signs of a policy that has stopped learning.
+"""The collapse guard: judging a run against its own history, as healthy, finished or collapsed.
 
-Its whole state is two counters in each line of metrics.jsonl, so a resume restores it with the lines.
+Its whole state is in the lines of metrics.jsonl, so a resume restores it with the lines.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import median
-from typing import Any
+from dataclasses import replace
+from itertools import takewhile
 
-from rollout.agreement import BF16_GAP
-
-Row = dict[str, Any]
-"""A line of metrics.jsonl."""
+from rl.reward_curve import REWARD, RewardCurve, well_below
+from rl.signs import (
+    MOSTLY,
+    STARVED_WINDOW,
+    Row,
+    Sign,
+    certainty,
+    gap_jump,
+    gap_over_limit,
+    is_constant,
+    is_starved,
+    no_signal,
+    norm_drop,
+    randomness,
+    reward_fall,
+)
+from rollout.groups import standard_error
 
 UNHEALTHY_STEPS, SOLVED_STEPS = "guard/unhealthy_steps", "guard/solved_steps"
-_GAP = "train/train_rollout_logprob_abs_diff"
+_ERROR, _FALLEN = "guard/{}_error", "guard/eval_fallen_steps"
 
-_MOSTLY = 0.9
-_CERTAIN_LOGPROB = -0.01
-_NORM_DROP = 0.5
-_GAP_JUMP, _HARMLESS_GAP, _FIRST_GAP, _GAP_WINDOW = 5.0, 0.1, 0.5, 10
+_ENOUGH_GROUPS, _NORM_WINDOW = 40, 20
+_SURE_OF_AN_EVALUATION, _ENOUGH_EPISODES = 3.0, 8  # Standard errors, which fewer episodes would not show.
 
 
-@dataclass(frozen=True)
-class Sign:
-    title: str
-    finding: str
-    advice: str
-    is_serious: bool = True
-    """Whether it stops the run if it lasts."""
+def judge(row: Row, histories: Sequence[Sequence[Row]], first_norm: float, max_gap: float, causes: str) -> list[Sign]:
+    """The signs of a DAPO step, whose line gets the counters.
+
+    `histories` are the earlier lines, cut where the task changed. `first_norm` is B's as the stage began, and `causes`
+    are those of a gap.
+    """
+    before = histories[-1]
+    steps = [*(past for past in before if past["stage"] == "dapo"), row]
+    curve, healthy = RewardCurve(steps), healthy_rows(before)
+    fall, may_have_fallen = reward_fall(curve), bool(curve.fall(is_sure=False))
+    has_improved = _has_improved(curve, row) or (len(histories) > 1 and _is_as_good_as_before(row, histories))
+    has_learnt = _is_success(row) or (has_improved and not may_have_fallen)
+    norms = [past["adapter/b_norm"] for past in healthy[-_NORM_WINDOW:]]
+    found = (
+        fall,
+        None if has_improved else randomness(steps),
+        None if has_learnt or not (sign := no_signal(steps)) else replace(sign, is_of_reward=may_have_fallen),
+        norm_drop(row, max(norms, default=first_norm)),
+        gap_over_limit(row, max_gap, causes) or gap_jump(row, healthy, max_gap),
+        certainty(row),
+    )
+    signs, last = [sign for sign in found if sign], before[-1] if before else {}
+    lasted = [max(sign.steps, last.get(UNHEALTHY_STEPS, 0) + 1) for sign in signs if sign.is_serious]
+    row[UNHEALTHY_STEPS] = max(lasted, default=0)
+    is_finished = has_learnt and not lasted and _has_no_signal_left(steps)
+    row[SOLVED_STEPS] = last.get(SOLVED_STEPS, 0) + 1 if is_finished else 0
+    return signs
 
 
-def signs_in(row: Row, before: Sequence[Row], first_norm: float, max_gap: float, gap_causes: str) -> list[Sign]:
-    """Of a DAPO step. `first_norm` is B's as the stage began, for a run that has no earlier line."""
-    healthy = [past for past in before if is_healthy(past)]
-    found = [_no_signal(row), _norm_drop(row, healthy[-1]["adapter/b_norm"] if healthy else first_norm)]
-    gap = _gap_over_limit(row, max_gap, gap_causes) or _gap_jump(row, healthy, max_gap)
-    return [sign for sign in (*found, gap, _certainty(row)) if sign]
+def judge_evaluation(row: Row, before: Sequence[Row], rewards: Sequence[float], section: str) -> Sign | None:
+    """`rewards` are those of the episodes whose mean `row` has in `section`. It is unhealthy if they have fallen."""
+    row[_ERROR.format(section)] = error = standard_error(rewards)
+    earlier = [
+        (past[f"{name}/reward"], past.get(_ERROR.format(name), error), past)
+        for past in (*before, row)
+        for name in ("start_eval", "eval")
+        if f"{name}/reward" in past and (past is not row or name != section)
+    ]
+    if section != "eval" or row["stage"] != "dapo" or not earlier or len(rewards) < _ENOUGH_EPISODES:
+        return None
+    best, best_error, _ = max(earlier, key=lambda one: one[0] - 2 * one[1])
+    least = well_below(best, earlier[0][0], min(rewards), max(rewards))
+    if best - row["eval/reward"] <= max(least, _SURE_OF_AN_EVALUATION * math.hypot(error, best_error)):
+        return None
+    # One low evaluation may pass. After a second, every step since the first counts.
+    previous = earlier[-1][2]
+    row[_FALLEN] = steps = previous[_FALLEN] + row["step"] - previous["step"] if _FALLEN in previous else 1
+    row[UNHEALTHY_STEPS], row[SOLVED_STEPS] = max(row[UNHEALTHY_STEPS], steps), 0
+    return Sign(
+        "the evaluation fell",
+        f"eval/reward fell from {best:.3g} to {row['eval/reward']:.3g}",
+        "if the training reward fell too, lower dapo.lr. If not, train on more tasks, or take fewer steps",
+        steps=steps,
+        is_of_reward=True,
+    )
 
 
-def counters(row: Row, signs: Sequence[Sign], before: Sequence[Row]) -> dict[str, int]:
-    """For how many steps in a row, this one included."""
-    holds = {UNHEALTHY_STEPS: any(sign.is_serious for sign in signs), SOLVED_STEPS: _is_solved(row)}
-    return {name: (before[-1].get(name, 0) if before else 0) + 1 if held else 0 for name, held in holds.items()}
-
-
-def is_healthy(row: Row) -> bool:
-    return not row.get(UNHEALTHY_STEPS)
+def healthy_rows(rows: Sequence[Row]) -> list[Row]:
+    """A fall in noisy rewards shows only some steps later, and its counter then reaches back to where it began."""
+    healthy, reach = [], 0
+    for row in reversed(rows):
+        if not (reach := max(reach - 1, row.get(UNHEALTHY_STEPS, 0))):
+            healthy.append(row)
+    return healthy[::-1]
 
 
 def diagnosis(signs: Sequence[Sign], steps: int) -> str:
@@ -56,71 +106,30 @@ def diagnosis(signs: Sequence[Sign], steps: int) -> str:
     return "\n".join([*lines, "What to try:", *(f"  - {line}" for line in advice)])
 
 
-def _is_solved(row: Row) -> bool:
-    return row["rollout/constant_groups"] == 1 and row.get("env/is_success") == 1
+def _is_success(row: Row) -> bool:
+    """A policy that nearly always wins also repeats itself, and still learns from the groups in which it does not."""
+    return bool(row.get("env/is_success", 0) >= (1 if is_constant(row) else MOSTLY))
 
 
-def _no_signal(row: Row) -> Sign | None:
-    is_constant, identical = row["rollout/constant_groups"] == 1, row["rollout/identical_groups"]
-    # A policy that nearly always wins also repeats itself, and still learns from the groups in which it does not.
-    if _is_solved(row) or (not is_constant and row.get("env/is_success", 0) >= _MOSTLY):
-        return None
-    if identical >= _MOSTLY:
-        return Sign(
-            "identical samples",
-            f"in {identical:.0%} of groups, every episode sampled the same tokens, so there is nothing to compare",
-            "lower dapo.lr, raise rollout.temperature or dapo.clip_high, and keep dapo.entropy at 0",
-        )
-    if is_constant:
-        return Sign(
-            "constant groups",
-            f"in every group, all episodes got the same reward ({row['rollout/raw_reward']:.4g} on average) although "
-            "they differ, so every advantage is 0",
-            "check that the reward depends on the actions. If the task is too hard, give more SFT or partial credit. "
-            "If the reward was rising until now, lower dapo.lr",
-        )
-    return None
+def _has_no_signal_left(steps: Sequence[Row]) -> bool:
+    """A few groups can all be constant by chance, and dynamic sampling's defaults draw enough in one step."""
+    if is_constant(steps[-1]) and _is_success(steps[-1]):
+        return True
+    recent = steps[-STARVED_WINDOW:] if is_starved(steps) else []
+    spans = filter(is_constant, recent), takewhile(is_constant, reversed(steps))
+    return any(sum(row.get("rollout/drawn_groups", 0) for row in span) >= _ENOUGH_GROUPS for span in spans)
 
 
-def _norm_drop(row: Row, before: float) -> Sign | None:
-    if not (norm := row["adapter/b_norm"]) < _NORM_DROP * before:
-        return None
-    return Sign(
-        "the adapter's norm dropped",
-        f"the norm of the adapter's B fell from {before:.3g} to {norm:.3g}, so what it had learnt is being erased",
-        "lower dapo.weight_decay. If that is 0, the optimizer's copy of the adapter was stale: please report it",
-    )
+def _has_improved(curve: RewardCurve, row: Row) -> bool:
+    return curve.has_risen() or (curve.is_at_the_top() and row.get("env/is_success") != 0)
 
 
-def _gap_over_limit(row: Row, max_gap: float, causes: str) -> Sign | None:
-    if row["rollout/version_lag"] or row.get(_GAP, 0) <= max_gap:
-        return None
-    return Sign(
-        "the gap between trainer and engine is over its limit",
-        f"the trainer's log-probabilities are {row[_GAP]:.2g} from the engine's, and rollout.max_gap allows "
-        f"{max_gap:.2g}, so it learns from another policy's episodes",
-        f"find why they differ. {causes}",
-    )
-
-
-def _gap_jump(row: Row, healthy: Sequence[Row], max_gap: float) -> Sign | None:
-    lag = row["rollout/version_lag"]  # With a lag, the gap also holds a step's change.
-    gaps = [past[_GAP] for past in healthy if _GAP in past and past.get("rollout/version_lag", 0) == lag]
-    limit = max(_HARMLESS_GAP, _GAP_JUMP * median(gaps[-_GAP_WINDOW:])) if gaps else _FIRST_GAP
-    if row.get(_GAP, 0) <= limit:
-        return None
-    return Sign(
-        "the gap between trainer and engine jumped",
-        f"the trainer's log-probabilities are {row[_GAP]:.2g} from the engine's, where up to {limit:.2g} is usual, "
-        "so it learns from another policy's episodes",
-        "lower dapo.lr, or turn off rollout.overlap" if lag else "run `nibble check`, and try rollout.routing_replay",
-        is_serious=row[_GAP] > max(max_gap, BF16_GAP),  # A resume on another engine may jump to less, and be sound.
-    )
-
-
-def _certainty(row: Row) -> Sign | None:
-    """A policy that has learnt its task looks the same."""
-    if (logprob := row["rollout/log_probs"]) < _CERTAIN_LOGPROB:
-        return None
-    finding = f"the mean log-probability is {logprob:.1g}, so the policy hardly explores"
-    return Sign("log-probability near 0", finding, "", is_serious=False)
+def _is_as_good_as_before(row: Row, histories: Sequence[Sequence[Row]]) -> bool:
+    """Whether the run had improved before its task changed, and the change has left its reward where it was."""
+    earlier = [past for history in histories[:-1] for past in history if past["stage"] == "dapo"]
+    if not earlier or row[REWARD] > max(
+        max(past[REWARD], past.get("rollout/reward_max", -math.inf)) for past in earlier
+    ):
+        return False
+    whole = RewardCurve([*earlier, *(past for past in histories[-1] if past["stage"] == "dapo"), row])
+    return _has_improved(whole, row) and not whole.fall(is_sure=False)

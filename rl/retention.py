@@ -2,16 +2,26 @@
 
 from collections.abc import Sequence
 
-from rl.checkpoints import Checkpoint
-from rl.guard import Row, is_healthy
+from rl.checkpoints import Checkpoint, progress_key
+from rl.guard import healthy_rows
+from rl.reward_curve import FALL_STEPS, REWARD
+from rl.signs import Row
+from rollout.episodes import mean
 
 _RECOVERY_STEPS = 5
 """A collapsed policy samples a stray token now and then, and such a step shows no sign."""
+_STEPS_AROUND = 5
+"""On each side of a checkpoint, the steps whose rewards are taken for its own."""
 
 
 def last_healthy(checkpoints: Sequence[Checkpoint], rows: Sequence[Row], is_final: bool = False) -> Checkpoint | None:
+    return next(reversed(_healthy(checkpoints, rows, is_final)), None)
+
+
+def _healthy(checkpoints: Sequence[Checkpoint], rows: Sequence[Row], is_final: bool = False) -> list[Checkpoint]:
     """An adapter is judged by the episodes that it plays, so by a later step than its own, unless it `is_final`."""
-    health = {row["step"]: is_healthy(row) for row in rows if row["stage"] == "dapo"}
+    rows = [row for row in rows if row["stage"] == "dapo"]
+    health = {row["step"]: False for row in rows} | {row["step"]: True for row in healthy_rows(rows)}
 
     def is_good(checkpoint: Checkpoint) -> bool:
         if checkpoint.stage == "sft" or checkpoint.step == 0:  # DAPO has nothing earlier to go back to.
@@ -22,7 +32,7 @@ def last_healthy(checkpoints: Sequence[Checkpoint], rows: Sequence[Row], is_fina
         is_confirmed = was_healthy and all(health.get(step, is_final) for step in later)
         return is_confirmed or checkpoint.is_marked_healthy
 
-    return next(filter(is_good, reversed(checkpoints)), None)
+    return list(filter(is_good, checkpoints))
 
 
 def _step_that_plays(checkpoint: Checkpoint, rows: Sequence[Row]) -> int:
@@ -32,18 +42,51 @@ def _step_that_plays(checkpoint: Checkpoint, rows: Sequence[Row]) -> int:
 
 
 def best(checkpoints: Sequence[Checkpoint], rows: Sequence[Row]) -> Checkpoint | None:
-    """By evaluation. Of equals, the newest."""
+    """By the evaluations of healthy steps, unless the best by training reward is newer than all of those."""
+    evaluated = [row for row in healthy_rows(rows) if "eval/reward" in row]
+    trained = best_trained(checkpoints, rows)
+    keys = (progress_key(row["stage"], row["step"]) for row in evaluated)
+    if trained and all(key < progress_key(trained.stage, trained.step) for key in keys):
+        return trained
+    return best_evaluated(checkpoints, evaluated) or trained
+
+
+def best_trained(checkpoints: Sequence[Checkpoint], rows: Sequence[Row]) -> Checkpoint | None:
+    """Of the healthy ones, by the rewards of the steps around each. Of equals, the newest."""
+    rewards = {row["step"]: row[REWARD] for row in rows if REWARD in row}
+    # A checkpoint may have been marked healthy before the fall showed.
+    unhealthy = rewards.keys() - {row["step"] for row in healthy_rows(rows) if REWARD in row}
+    candidates = _healthy(checkpoints, rows)
+    scores = {}
+    for one in reversed(candidates[max(sum(one.stage == "sft" for one in candidates) - 1, 0) :]):
+        step = one.step if one.stage == "dapo" else 0
+        around = range(step + 1 - _STEPS_AROUND, step + 1 + _STEPS_AROUND)
+        known = [rewards[near] for near in around if near in rewards]
+        if known and not (step and _step_that_plays(one, rows) in unhealthy):
+            scores[one] = mean(known)
+    return max(scores, key=scores.__getitem__, default=None)
+
+
+def best_evaluated(checkpoints: Sequence[Checkpoint], rows: Sequence[Row]) -> Checkpoint | None:
+    """Of equals, the newest."""
     rewards = {(row["stage"], row["step"]): row["eval/reward"] for row in rows if "eval/reward" in row}
     evaluated = [one for one in reversed(checkpoints) if (one.stage, one.step) in rewards]
     return max(evaluated, key=lambda one: rewards[one.stage, one.step], default=None)
 
 
 def dispensable(
-    checkpoints: Sequence[Checkpoint], stretches: Sequence[Sequence[Row]], keep: int, is_final: bool
+    checkpoints: Sequence[Checkpoint], histories: Sequence[Sequence[Row]], keep: int, is_final: bool
 ) -> list[Checkpoint]:
-    """Of `checkpoints`, which are oldest first. Evaluations can be compared only within a stretch of the metrics."""
-    rows = [row for stretch in stretches for row in stretch]
-    kept = [last_healthy(checkpoints, rows, is_final), *(best(checkpoints, stretch) for stretch in stretches)]
-    if rows and not is_final:  # These may yet turn out to be the last healthy one.
+    """Of `checkpoints`, which are oldest first. Rewards can be compared only within one history."""
+    rows = [row for history in histories for row in history]
+    kept = [last_healthy(checkpoints, rows, is_final), best_trained(checkpoints, histories[-1])]
+    kept += [best_evaluated(checkpoints, history) or best_trained(checkpoints, history) for history in histories]
+    if rows and not is_final:
+        # A fall that has not shown yet can have spoilt the newer ones.
+        settled = [
+            one for one in checkpoints if one.stage == "sft" or one.step <= max(rows[-1]["step"] - FALL_STEPS, 0)
+        ]
+        kept.append(best_trained(settled, histories[-1]))
+        # These may yet turn out to be the last healthy one.
         kept += [one for one in checkpoints if one.stage == "dapo" and _step_that_plays(one, rows) > rows[-1]["step"]]
     return [checkpoint for checkpoint in checkpoints[:-keep] if checkpoint not in kept]

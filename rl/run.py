@@ -12,14 +12,14 @@ from rl.actors import RemoteTrainer, TrainerDown
 from rl.checkpoints import Checkpoint
 from rl.display import StepDisplay
 from rl.evaluation import evaluation_metrics, film_best, play_evaluation
-from rl.guard import Row, Sign
 from rl.interruption import Interruption
 from rl.run_folder import RunFolder
 from rl.schema import Recipe, Stage
+from rl.signs import Row, Sign
 from rl.steps import CONFIRMED, has_ended_early, needs_confirmation, steps_left
 from rl.tracking import Tracker
 from rollout.agreement import likely_causes
-from rollout.episodes import Episode
+from rollout.episodes import Episode, undropped
 from rollout.rollouts import Rollouts
 
 log = logging.getLogger("nibble")
@@ -41,7 +41,7 @@ class Run:
         self._after_first_step = after_first_step  # Of each stage, in this launch.
         self._timings: dict[str, float] = {}
         self._start_metrics: dict[str, float] = {}
-        self._warned_of: set[str] = set()
+        self._signs: list[Sign] = []  # Of the last step.
         self._is_between_updates = True  # The trainer is then as the last line of the metrics left it.
         self._saved_at = time.monotonic()
 
@@ -88,7 +88,8 @@ class Run:
             try:
                 yield
             except Collapsed as error:
-                report = f"{error}\n{_how_to_go_on(self.folder.go_back_to_healthy())}"
+                to_best = any(sign.is_of_reward for sign in self._signs)
+                report = f"{error}\n{_how_to_go_on(self.folder.go_back_to_healthy(to_best), to_best)}"
                 self._tracker.alert("the collapse guard stopped the run", report, "ERROR")
                 raise Collapsed(report) from None
             except TrainerDown:
@@ -123,9 +124,12 @@ class Run:
             if is_due and self._rollouts and self._recipe.evaluates:
                 start, name = time.perf_counter(), stage if self._is_stage_over else f"{stage}-{step:06d}"
                 self._rollouts.publish(self._trainer, f"{stage}-{step}")
-                row |= self._evaluate(self._rollouts, name, "eval")
+                fall = self._evaluate(self._rollouts, name, "eval", row)
                 row["perf/eval_time"] = time.perf_counter() - start
-                self._is_stage_over |= has_ended_early(self._recipe, [*self.folder.rows, row]) is not None
+                if fall:
+                    self._act_on(row, [*self._signs, fall])
+                # A run that looked finished goes on if its evaluation fell, and the next one decides.
+                self._is_stage_over = step == steps or bool(has_ended_early(self._recipe, [*self.folder.rows, row]))
         except (CheckFailed, InputError):  # The step is worth its line even so.
             self._append(row)
             raise
@@ -162,7 +166,7 @@ class Run:
 
     def _judge(self, row: Row) -> None:
         """Add the guard's counters to a DAPO step's line, and act on them."""
-        step, before, patience = row["step"], self.folder.rows, self._recipe.guard.patience
+        step, before = row["step"], self.folder.rows
         if row["rollout/kept_groups"] == 0:
             log.warning(f"step {step} trained on nothing: no group had episodes with different rewards")
         for name, key in (("over_budget", "trainer.token_budget"), ("capped", "rollout.max_episode_tokens")):
@@ -170,13 +174,9 @@ class Run:
                 log.warning(f"step {step}: {share:.0%} of episodes were ended early, at {key}")
         assert self._rollouts
         max_gap, causes = self._rollouts.gap_limit(self._trainer), likely_causes(self._recipe.rollout)
-        signs = guard.signs_in(row, before, self._first_norm, max_gap, causes)
-        row |= guard.counters(row, signs, before)
-        self._warn(step, signs)
+        self._act_on(row, guard.judge(row, self.folder.histories(), self._first_norm, max_gap, causes))
         if row[guard.SOLVED_STEPS] == 1:
-            log.info(f"step {step}: every episode succeeded, so the task looks solved")
-        if patience and row[guard.UNHEALTHY_STEPS] >= patience:
-            raise Collapsed(guard.diagnosis(signs, row[guard.UNHEALTHY_STEPS]))
+            log.info(f"step {step}: the task looks learnt, as no group has different rewards any more")
         if needs_confirmation(self._recipe, [*before, row]):
             row |= self._confirmation(step)
         self._is_stage_over |= has_ended_early(self._recipe, [*before, row]) is not None
@@ -201,25 +201,28 @@ class Run:
         )
         return {CONFIRMED + metric: metrics[metric]}
 
-    def _warn(self, step: int, signs: list[Sign]) -> None:
-        """Of each sign, when it appears."""
-        for sign in (sign for sign in signs if sign.title not in self._warned_of):
-            text = f"step {step}: {sign.finding}" + (f". If it lasts: {sign.advice}" if sign.is_serious else "")
+    def _act_on(self, row: Row, signs: list[Sign]) -> None:
+        """Warn of each sign when it appears, and stop the run if they have lasted."""
+        known, self._signs = {sign.title for sign in self._signs}, signs
+        for sign in (sign for sign in signs if sign.title not in known):
+            text = f"step {row['step']}: {sign.finding}" + (f". If it lasts: {sign.advice}" if sign.is_serious else "")
             log.warning(text)
             self._tracker.alert(sign.title, text)
-        self._warned_of = {sign.title for sign in signs}
+        if (patience := self._recipe.guard.patience) and row[guard.UNHEALTHY_STEPS] >= patience:
+            raise Collapsed(guard.diagnosis(signs, row[guard.UNHEALTHY_STEPS]))
 
     def _evaluate_start(self) -> dict[str, float]:
         if not (self._rollouts and self._recipe.evaluates and self._recipe.eval.at_start):
             return {}
         self._rollouts.publish(self._trainer, self.adapter_name)
-        metrics = self._evaluate(self._rollouts, "start", "start_eval")
+        metrics: Row = {}
+        self._evaluate(self._rollouts, "start", "start_eval", metrics)
         if self._stage == "sft":
             self._rollouts.make_room()
         return metrics
 
-    def _evaluate(self, rollouts: Rollouts, name: str, section: str) -> dict[str, float]:
-        """`name` is that of its files, and `section` that of its metrics."""
+    def _evaluate(self, rollouts: Rollouts, name: str, section: str, row: Row) -> Sign | None:
+        """`name` is that of its files, and `section` that of its metrics, which `row` gets."""
         episodes = play_evaluation(rollouts, self._recipe.eval.episodes, self._recipe.seed)
         self.folder.write_episodes(f"{name}-eval", episodes)
         (video := self.folder.video_path(name)).unlink(missing_ok=True)
@@ -229,11 +232,14 @@ class Run:
             except Exception as error:  # A picture is not worth the steps since the last checkpoint.
                 log.warning(f"there is no {video.name}, as the environment did not render: {error}")
         self._tracker.show(section, episodes, video if video.exists() else None)
-        return evaluation_metrics(episodes, section)
+        row |= evaluation_metrics(episodes, section)
+        rewards = [episode.reward for episode in undropped(episodes)]
+        return guard.judge_evaluation(row, self.folder.comparable_rows(), rewards, section)
 
 
-def _how_to_go_on(healthy: Checkpoint | None) -> str:
+def _how_to_go_on(healthy: Checkpoint | None, is_best: bool) -> str:
     if healthy is None:
         return "No checkpoint is known to be healthy."
-    text = f"The last healthy checkpoint is {healthy.folder}. Change the recipe, and the run goes on from there"
+    which = "best" if is_best else "last healthy"
+    text = f"The {which} checkpoint is {healthy.folder}. Change the recipe, and the run goes on from there"
     return text + ("." if healthy.stage == "sft" else ". More SFT, or another warm start, needs a new run_dir.")

@@ -7,13 +7,14 @@ import logging
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from policy.errors import CheckFailed, InputError
-from policy.files import flush_to_disk, read_versioned, write_versioned
-from rl import retention
+from policy.files import flush_to_disk, read_json, read_versioned, write_versioned
+from rl import changes, retention
 from rl.checkpoints import (
     Checkpoint,
     Fill,
@@ -24,9 +25,10 @@ from rl.checkpoints import (
     progress_key,
     write_checkpoint,
 )
-from rl.guard import Row
 from rl.recipe import dump_recipe, load_recipe
 from rl.schema import Recipe, Stage
+from rl.signs import Row
+from rl.task_files import task_checksums
 from rollout.episodes import Episode
 
 FORMAT_VERSION = 1
@@ -119,7 +121,7 @@ class RunFolder:
 
     def recipe_changes(self) -> list[str]:
         """How the recipe differs from the one that the stored run was last trained with."""
-        path = self.path / "recipe.yaml"
+        path, files = self.path / "recipe.yaml", self.path / "files.json"
         if not (self.checkpoint and path.exists()):
             return []
         try:  # An older nibble knew fewer keys, which then had their defaults.
@@ -127,17 +129,31 @@ class RunFolder:
         except InputError as error:
             return [f"its recipe.yaml cannot be compared, and is replaced ({error})"]
         return [
-            *_changes(stored, self._recipe.model_dump(mode="json")),
+            *changes.changed_keys(stored, self._recipe.model_dump(mode="json")),
             *self.checkpoint.config_changes(self._identity),
+            *changes.changed_files(read_json(files) if files.exists() else {}, self._task_checksums),
         ]
 
+    @cached_property
+    def _task_checksums(self) -> dict[str, str]:
+        return task_checksums(self._recipe)
+
+    def comparable_rows(self) -> list[Row]:
+        """The lines since the last resume that changed what is played, or how it is paid."""
+        return self.histories()[-1]
+
+    def has_a_new_task(self) -> bool:
+        """Whether no line yet is of what this launch plays."""
+        return not self.comparable_rows() or changes.change_the_task(self.recipe_changes())
+
     def write_recipe(self) -> None:
-        if self.checkpoint and (changes := self.recipe_changes()):
+        if self.checkpoint and (found := self.recipe_changes()):
             with (self.path / "changes.jsonl").open("a") as file:
                 after = {"stage": self.checkpoint.stage, "step": self.checkpoint.step}
-                file.write(json.dumps(after | {"changes": changes}) + "\n")
+                file.write(json.dumps(after | {"changes": found}) + "\n")
         text = dump_recipe(self._recipe)
         self._replace("recipe.yaml", lambda draft: draft.write_text(text, encoding="utf-8"))
+        self._replace("files.json", lambda draft: draft.write_text(json.dumps(self._task_checksums)))
 
     def append(self, row: Row) -> None:
         self.rows.append(row)
@@ -161,33 +177,29 @@ class RunFolder:
         checkpoints = list_checkpoints(self._checkpoints)
         if healthy := retention.last_healthy(checkpoints, self.rows, is_final):
             healthy.mark_healthy()
-        for checkpoint in retention.dispensable(checkpoints, self._stretches(), self._recipe.checkpoint.keep, is_final):
+        for checkpoint in retention.dispensable(checkpoints, self.histories(), self._recipe.checkpoint.keep, is_final):
             checkpoint.delete()
         if healthy and self._start.folder.exists():
-            self._start.delete()
+            spare = retention.dispensable([self._start, *checkpoints], self.histories(), 1, is_final)
+            if is_final or self._start in spare:
+                self._start.delete()
 
     def best_checkpoint(self) -> Checkpoint | None:
-        return retention.best(list_checkpoints(self._checkpoints), self._stretches()[-1])
+        return retention.best_evaluated(list_checkpoints(self._checkpoints), self.comparable_rows())
 
-    def _stretches(self) -> list[list[Row]]:
-        """The metrics, cut wherever a resume changed what an evaluation plays."""
-        cuts, path = [], self.path / "changes.jsonl"
-        for line in path.read_text().splitlines() if path.exists() else []:
-            with suppress(ValueError):  # A kill may have cut it short.
-                entry = json.loads(line)
-                if any(change.startswith(("env.id", "env.args", "eval.args")) for change in entry["changes"]):
-                    cuts.append(progress_key(entry["stage"], entry["step"]))
-        stretches: list[list[Row]] = [[] for _ in range(len(cuts) + 1)]
-        for row in self.rows:
-            stretches[sum(cut < progress_key(row["stage"], row["step"]) for cut in cuts)].append(row)
-        return stretches
+    def histories(self) -> list[list[Row]]:
+        return changes.histories(self.rows, changes.read_entries(self.path / "changes.jsonl"))
 
-    def go_back_to_healthy(self) -> Checkpoint | None:
-        """Later checkpoints are set aside. Their lines stay, to be looked at, until the next launch."""
+    def go_back_to_healthy(self, to_best: bool = False) -> Checkpoint | None:
+        """Never to before the best. Later checkpoints are set aside, and their lines stay until the next launch."""
         if self._start.folder.exists():
             self._start.folder.rename(self._checkpoints / folder_name("dapo", 0))
         checkpoints = list_checkpoints(self._checkpoints)
-        if healthy := retention.last_healthy(checkpoints, self.rows):
+        healthy = retention.last_healthy(checkpoints, self.rows)
+        best = retention.best(checkpoints, self.comparable_rows())
+        if best and (to_best or not healthy or checkpoints.index(best) > checkpoints.index(healthy)):
+            healthy = best
+        if healthy:
             for checkpoint in reversed(checkpoints[checkpoints.index(healthy) + 1 :]):
                 checkpoint.set_aside("collapsed")
             self.checkpoint = healthy
@@ -219,7 +231,13 @@ class RunFolder:
                 self.rows = [row for row in map(json.loads, lines) if progress_key(row["stage"], row["step"]) <= last]
             except (ValueError, KeyError, TypeError) as error:
                 raise InputError(f"{path} has a damaged line ({error!r}): delete that line") from None
-        self._replace(path.name, lambda draft: draft.write_text("".join(json.dumps(row) + "\n" for row in self.rows)))
+            stored = changes.read_entries(self.path / "changes.jsonl")
+            if (moved := changes.moved_back(stored, self.checkpoint)) != stored:
+                self._replace_lines("changes.jsonl", moved)
+        self._replace_lines(path.name, self.rows)
+
+    def _replace_lines(self, name: str, lines: Sequence[dict[str, Any]]) -> None:
+        self._replace(name, lambda draft: draft.write_text("".join(json.dumps(line) + "\n" for line in lines)))
 
     def _pass_over_damaged(self) -> None:
         """Nothing is moved unless there is a whole checkpoint to go on from."""
@@ -265,11 +283,3 @@ class RunFolder:
         write(draft)
         flush_to_disk(draft)
         draft.replace(self.path / name)
-
-
-def _changes(old: Any, new: Any, key: str = "") -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in old | new:
-            yield from _changes(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
-    elif old != new:
-        yield f"{key} was {old}, and is now {new}"

@@ -58,7 +58,7 @@ class CheckpointSettings(Section):
     minutes: float | None = Field(default=15, gt=0)
     """A step that ends this long after the last checkpoint makes one too. null saves by steps alone."""
     keep: int = Field(default=3, ge=1)
-    """The newest. The best by evaluation and the last healthy one are kept too."""
+    """The newest. The best, by evaluation and by training reward, and the last healthy one are kept too."""
 
     def is_due(self, step: int, unsaved_seconds: float) -> bool:
         return step % self.every == 0 or (self.minutes is not None and unsaved_seconds >= 60 * self.minutes)
@@ -66,7 +66,7 @@ class CheckpointSettings(Section):
 
 class GuardSettings(Section):
     patience: int | None = Field(default=5, ge=1)
-    """Unhealthy steps in a row that stop the run, and solved ones that finish it. null only warns."""
+    """Unhealthy steps in a row that stop the run, and steps with no signal left that finish it. null only warns."""
 
 
 class WandbSettings(Section):

@@ -3,9 +3,11 @@
 import math
 
 from policy.errors import InputError
-from rl.guard import SOLVED_STEPS, Row
+from rl.guard import SOLVED_STEPS
+from rl.reward_curve import REWARD
 from rl.run_folder import RunFolder
 from rl.schema import Recipe, Stage, TargetSettings
+from rl.signs import Row
 from rollout.episodes import mean
 
 CONFIRMED = "target/"
@@ -17,7 +19,7 @@ def steps_left(recipe: Recipe, folder: RunFolder, stage: Stage) -> range:
     if checkpoint is None or (checkpoint.stage, stage) == ("sft", "dapo"):
         return range(1, steps + 1)
     if checkpoint.stage == stage:
-        return range(0) if has_ended_early(recipe, folder.rows) else range(checkpoint.step + 1, steps + 1)
+        return range(0) if why_it_is_over(recipe, folder) else range(checkpoint.step + 1, steps + 1)
     done = max((row["step"] for row in folder.rows if row["stage"] == "sft"), default=0)
     if steps > done:
         raise InputError(
@@ -27,12 +29,25 @@ def steps_left(recipe: Recipe, folder: RunFolder, stage: Stage) -> range:
     return range(0)
 
 
+def why_it_is_over(recipe: Recipe, folder: RunFolder) -> str | None:
+    """`has_ended_early`, for a stored run. One that had nothing left to learn goes on when it is given another task."""
+    if not _has_reached_target(recipe, folder.rows) and folder.has_a_new_task():
+        return None
+    return has_ended_early(recipe, folder.rows)
+
+
 def has_ended_early(recipe: Recipe, rows: list[Row]) -> str | None:
     """Why DAPO needs no more steps, if that is so."""
     if _has_reached_target(recipe, rows):
         return "DAPO has reached dapo.target: set dapo.target=null to train past it"
     if (patience := recipe.guard.patience) and rows and (steps := rows[-1].get(SOLVED_STEPS, 0)) >= patience:
-        return f"the task is solved, as every episode succeeded for {steps} steps: set guard.patience=null to go on"
+        why = (
+            f"the task is solved, as every episode succeeded for {steps} steps"
+            if rows[-1].get("env/is_success") == 1
+            else f"DAPO is finished: the reward rose to {rows[-1][REWARD]:.3g}, "
+            f"and for {steps} steps hardly any group has had different rewards to learn from"
+        )
+        return f"{why}: give it other tasks, or set guard.patience=null, to go on"
     return None
 
 

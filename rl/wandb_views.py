@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rl.guard import Row
+from rl.signs import Row
 from rollout.episodes import Episode
 
 _STAGE_OF = {"sft": "sft", "val": "sft"} | dict.fromkeys(("dapo", "rollout", "env", "guard", "target"), "dapo")

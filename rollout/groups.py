@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from itertools import batched
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Self
 
 from policy.seeds import derive_seed
@@ -67,8 +67,14 @@ class Collection:
         replies = [turn.reply for episode in episodes for turn in episode.turns]
         dropped = sum(len(group.dropped) for group in self.drawn)
         comparable = max(sum(group.is_comparable for group in self.drawn), 1)
+        rewards = [episode.reward for episode in episodes]
+        # A group's episodes share a task, so the groups are the independent draws.
+        means = [mean(group.rewards) for group in self.drawn if group.episodes]
         return {
-            "rollout/raw_reward": mean([episode.reward for episode in episodes]),
+            "rollout/raw_reward": mean(rewards),
+            **({"rollout/reward_error": standard_error(means)} if len(means) > 1 else {}),
+            "rollout/reward_min": min(rewards),
+            "rollout/reward_max": max(rewards),
             "rollout/overlong_penalty": fmean(episode.penalty for episode in episodes),
             "rollout/log_probs": fmean(logprob for reply in replies for logprob in reply.logprobs),
             "rollout/response_len/mean": sum(len(reply.ids) for reply in replies) / len(episodes),
@@ -78,10 +84,16 @@ class Collection:
             "rollout/dropped_ratio": dropped / (dropped + len(episodes)),
             "rollout/constant_groups": sum(group.is_constant for group in self.drawn) / comparable,
             "rollout/identical_groups": sum(group.is_identical for group in self.drawn) / comparable,
+            "rollout/drawn_groups": len(self.drawn),
             "rollout/kept_groups": len(self.kept),
             "rollout/version_lag": self.version_lag,
             **{f"env/{name}": value for name, value in mean_info(episodes).items()},
         }
+
+
+def standard_error(values: Sequence[float]) -> float:
+    """Of their mean."""
+    return pstdev(values) / max(len(values) - 1, 1) ** 0.5
 
 
 def group_seeds(size: int, *purpose: int | str) -> list[EpisodeSeeds]:

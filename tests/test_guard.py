@@ -7,24 +7,15 @@ from policy.adapter_files import read_adapter
 from policy.errors import Collapsed
 from rl import guard
 from tests.builders import factors_of, make_trainer, model_settings, same_bits, whole
+from tests.curves import GAP, judged
 from tests.local import run_on
 from tests.wandb_files import wandb_records
-
-GAP = "train/train_rollout_logprob_abs_diff"
-HEALTHY = {
-    **{"rollout/constant_groups": 0.2, "rollout/identical_groups": 0.0, "rollout/log_probs": -0.4},
-    **{"rollout/raw_reward": 1.0, "rollout/version_lag": 0, "adapter/b_norm": 7.15, GAP: 0.03},
-}
 
 
 def counted(*changes, max_gap=0.3):
     """The titles of each step's signs, and the last line."""
-    rows, titles = [], []
-    for change in changes:
-        signs = guard.signs_in(row := HEALTHY | change, rows, first_norm=7.15, max_gap=max_gap, gap_causes="")
-        rows.append(row | guard.counters(row, signs, rows))
-        titles.append([sign.title for sign in signs])
-    return titles, rows[-1]
+    rows, signs = zip(*judged(changes, max_gap), strict=True)
+    return [[sign.title for sign in found] for found in signs], rows[-1]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +38,7 @@ def test_a_sign_is_counted_for_as_long_as_it_lasts(change, title):
 def test_the_gaps_limit_is_the_recipes_however_slowly_the_gap_grows():
     growing = [{GAP: 0.03 * 1.1**step} for step in range(30)]  # Over 0.3 from step 25 on.
     assert counted(*growing)[1][guard.UNHEALTHY_STEPS] == 5
-    assert not any(counted(*growing, max_gap=0.5)[0])
+    assert counted(*growing, max_gap=0.5)[1][guard.UNHEALTHY_STEPS] == 0
 
 
 @pytest.mark.parametrize(
@@ -55,7 +46,7 @@ def test_the_gaps_limit_is_the_recipes_however_slowly_the_gap_grows():
     [
         [{"rollout/constant_groups": 0.95}] * 3,  # A hard task, in which some groups still differ.
         [{"rollout/constant_groups": 0.95, "rollout/identical_groups": 0.95, "env/is_success": 0.99}] * 3,
-        [{"adapter/b_norm": 7 * 0.9**step} for step in range(20)],
+        [{"adapter/b_norm": 7 * 0.98**step} for step in range(100)],
         [{GAP: 1e-6}, {GAP: 1e-6}, {GAP: 0.05}],
         [{GAP: 1e-6}, {GAP: 0.2, "rollout/version_lag": 1}, {GAP: 0.3, "rollout/version_lag": 1}],
     ],
@@ -134,7 +125,7 @@ def test_however_often_a_run_collapses_it_goes_back_to_the_same_healthy_checkpoi
     with run_on(tmp_path, *keys, "dapo.steps=2") as (_, _, train):
         train()
     for _ in range(2):
-        with run_on(tmp_path, *keys, reward=1) as (_, _, train), pytest.raises(Collapsed, match=r"is .*dapo-000002\."):
+        with run_on(tmp_path, *keys, reward=0) as (_, _, train), pytest.raises(Collapsed, match=r"is .*dapo-000002\."):
             train()
 
 

@@ -46,7 +46,7 @@ def test_the_time_that_a_save_takes_does_not_make_the_next_one_due(tmp_path, mon
 def test_timed_saves_of_a_collapsing_run_do_not_push_out_the_last_healthy_checkpoint(tmp_path, monkeypatch):
     with run_on(tmp_path, "dapo.steps=2") as (_, _, train):
         train()
-    with run_on(tmp_path, "checkpoint.keep=1", reward=1) as (trainer, folder, train), pytest.raises(Collapsed):
+    with run_on(tmp_path, "checkpoint.keep=1", reward=0) as (trainer, folder, train), pytest.raises(Collapsed):
         slow_down(monkeypatch, trainer, dapo_step=20)
         train()
     assert saved(folder) == ["2", "6.collapsed"] and folder.checkpoint.step == 2

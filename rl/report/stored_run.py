@@ -12,9 +12,9 @@ import yaml
 
 from policy.errors import InputError
 from policy.files import read_versioned
-from rl.guard import Row
 from rl.run_folder import FORMAT_VERSION
 from rl.schema import STAGES, Stage
+from rl.signs import Row
 
 Points = list[tuple[int, float]]
 """Steps and values."""

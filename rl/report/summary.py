@@ -5,12 +5,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rl.guard import SOLVED_STEPS, UNHEALTHY_STEPS, Row
+from rl.guard import SOLVED_STEPS, UNHEALTHY_STEPS
 from rl.report.curves import is_drawable
 from rl.report.metric_charts import success_name
 from rl.report.stored_run import StoredRun, number, whole_lines
 from rl.report.timing import duration, time_parts
 from rl.schema import STAGES
+from rl.signs import Row
 
 Table = dict[str, list[str]]
 
@@ -41,7 +42,7 @@ def notes(run: StoredRun) -> Iterator[str]:
     elif unhealthy := [row for row in run.rows if row.get(UNHEALTHY_STEPS)]:
         yield f"Unhealthy steps: {len(unhealthy)}, the last at {_moment(unhealthy[-1])}. It has recovered."
     if steps := last.get(SOLVED_STEPS):
-        yield f"Steps in a row in which every episode succeeded, at its end: {steps}."
+        yield f"Steps in a row with the task learnt and nothing left to compare, at its end: {steps}."
     for row in run.rows:
         if lost := [name for name, value in row.items() if isinstance(value, float | None) and _is_lost(value)]:
             yield f"Not finite, or too large to draw, first at {_moment(row)}: {', '.join(lost[:_MAX_NAMED])}."
