@@ -38,4 +38,4 @@ def _spread(values: Sequence[float], form: str) -> str:
 
 
 def _would_be_stopped(run: StoredRun) -> bool:
-    return any(steps == GuardSettings().patience for _, steps in run.points("dapo", UNHEALTHY_STEPS))
+    return any(steps >= (GuardSettings().patience or 0) for _, steps in run.points("dapo", UNHEALTHY_STEPS))

@@ -14,7 +14,7 @@ chat:
   system: Reply with only a number.
 dapo:
   steps: 4
-  lr: 2.0e-4
+  lr: 1.0e-4  # At twice this, an update on the last few wrong sums can undo the rest.
   groups: 4
   group_size: 8
   minibatches: 2

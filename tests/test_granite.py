@@ -95,4 +95,4 @@ def test_it_learns_as_a_gpu_would_train_it_in_bf16_on_sglang(tmp_path, monkeypat
     before, after = steps[0]["start_eval/reward"], steps[-1]["eval/reward"]
     gap = max(step.get("train/train_rollout_logprob_abs_diff", 0) for step in steps)
     print(f"\nrank {rank}: {before:.1%} before, {after:.1%} after, gap {gap:.2g}, {time.perf_counter() - start:.0f} s")
-    assert after - before >= 0.5
+    assert before < 0.3 and after >= 0.85

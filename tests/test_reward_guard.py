@@ -24,7 +24,8 @@ from tests.curves import GAP, REWARDS, SHAPES, STEADY, ending, judged, step_line
 from tests.local import LocalTrainer, local_rollouts, local_run
 from tests.test_run_folder import recipe_for, take_step
 
-RECORDED = Path(__file__).with_name("recorded_runs.json")
+RECORDED = list(map(json.loads, Path(__file__).with_name("entropy_runs.jsonl").read_text().splitlines()))
+"""The metrics of the findings' two recipes with an entropy bonus, for three seeds."""
 CONSTANT = {"rollout/constant_groups": 1, "rollout/reward_error": 0}
 
 
@@ -44,6 +45,7 @@ def test_under_one_healthy_run_in_a_hundred_is_stopped_in_500_steps(seeds):
         ending(simulated(seed, SHAPES[shape], 500, reward=reward)) for seed, (shape, reward, _) in enumerate(cases)
     ]
     stopped = [(case, end) for case, end in zip(cases, endings, strict=True) if end[0]]
+    print(f"{len(stopped)} of {len(cases)} were stopped: {stopped}")
     assert len(stopped) < len(cases) / 100, stopped
 
 
@@ -70,6 +72,13 @@ def test_lines_that_have_only_a_mean_reward_are_judged_by_their_scatter():
     lines = simulated(0, lambda step: 0.9 if step < 100 else 0.45, 115, groups=8)
     how, step = ending({"rollout/raw_reward": line["rollout/raw_reward"]} for line in lines)
     assert how == "collapsed" and step > 100
+
+
+@pytest.mark.parametrize("run", RECORDED, ids=lambda run: run["run"])
+def test_a_run_that_an_entropy_bonus_ruined_is_stopped_after_its_best(run):
+    rewards = run["rollout/raw_reward"]
+    how, step = ending({name: run[name][at] for name in run if name != "run"} for at in range(len(rewards)))
+    assert how == "collapsed" and step > np.argmax(rewards) + 4
 
 
 def test_a_dip_that_passes_stops_nothing():
