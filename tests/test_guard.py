@@ -9,7 +9,6 @@ from rl import guard
 from tests.builders import factors_of, make_trainer, model_settings, same_bits, whole
 from tests.curves import GAP, judged
 from tests.local import run_on
-from tests.wandb_files import wandb_records
 
 
 def counted(*changes, max_gap=0.3):
@@ -88,28 +87,6 @@ def test_a_solved_task_ends_the_run_as_done(tmp_path):
         train()
         train()
     assert [row[guard.SOLVED_STEPS] for row in folder.rows] == [1, 2] and folder.checkpoint.step == 2
-
-
-@pytest.mark.slow
-def test_a_real_collapse_warns_stops_and_goes_on_from_the_last_healthy_checkpoint(tmp_path):
-    keys = ["checkpoint={every: 1, keep: 1}", "wandb.mode=offline"]
-    with run_on(tmp_path, *keys, "dapo.steps=3") as (_, _, train):
-        train()
-    with run_on(tmp_path, *keys, "dapo.lr=0.1") as (_, folder, train), pytest.raises(Collapsed) as raised:
-        train()
-    healthy, rows = folder.checkpoint, folder.rows
-    # A collapsed policy still strays now and then, and the diagnosis is of the last step.
-    sign = "sampled the same tokens" if rows[-1]["rollout/identical_groups"] == 1 else "got the same reward"
-    assert sign in str(raised.value) and str(healthy.folder) in str(raised.value)
-    assert sum(row["rollout/log_probs"] > -0.05 for row in rows[-5:]) >= 3 and 3 <= healthy.step <= len(rows) - 6
-    assert rows[healthy.step]["rollout/kept_groups"] > 0  # The step that played with it.
-    assert same_bits(dict(read_adapter(tmp_path / "adapter")), dict(read_adapter(healthy.folder / "adapter")))
-    alerts = [record.alert for path in sorted(tmp_path.glob("wandb/*run-*/*.wandb")) for record in wandb_records(path)]
-    assert [(a.title, a.level) for a in alerts if a.title][-1] == ("the collapse guard stopped the run", "ERROR")
-    assert ("identical samples", "WARN") in [(alert.title, alert.level) for alert in alerts]
-    with run_on(tmp_path, *keys, f"dapo.steps={healthy.step + 1}") as (_, folder, train):
-        train()
-    assert folder.rows[-1][guard.UNHEALTHY_STEPS] == 0 and len(folder.rows) == healthy.step + 1
 
 
 def test_the_guards_count_goes_on_across_a_resume(tmp_path):

@@ -23,6 +23,7 @@ from tests.builders import factors_of, make_trainer, model_settings, same_bits
 from tests.curves import GAP, REWARDS, SHAPES, STEADY, ending, judged, step_line
 from tests.local import LocalTrainer, local_rollouts, local_run
 from tests.test_run_folder import recipe_for, take_step
+from tests.wandb_files import wandb_records
 
 RECORDED = list(map(json.loads, Path(__file__).with_name("entropy_runs.jsonl").read_text().splitlines()))
 """The metrics of the findings' two recipes with an entropy bonus, for three seeds."""
@@ -188,8 +189,9 @@ def test_a_learnt_task_ends_as_finished_with_its_last_adapter(tmp_path, unanswer
     assert same_bits(dict(read_adapter(folder.path / "adapter")), factors_of(trainer))
 
 
-def test_a_run_that_entropy_ruins_goes_back_to_its_best(tmp_path):
-    keys = ["checkpoint={every: 1, keep: 1}"]
+@pytest.mark.slow
+def test_a_run_that_entropy_ruins_warns_stops_and_goes_on_from_its_best(tmp_path):
+    keys = ["checkpoint={every: 1, keep: 1}", "wandb.mode=offline"]
     with letters(tmp_path, *keys, "dapo.steps=5") as (_, folder, train):
         train()
     assert folder.rows[-1]["rollout/raw_reward"] > 0.8
@@ -200,6 +202,13 @@ def test_a_run_that_entropy_ruins_goes_back_to_its_best(tmp_path):
     )
     assert folder.rows[folder.checkpoint.step]["rollout/raw_reward"] > 0.8 > folder.rows[-1]["rollout/raw_reward"]
     assert same_bits(*(dict(read_adapter(path / "adapter")) for path in (folder.path, folder.checkpoint.folder)))
+    files = sorted(folder.path.glob("wandb/*run-*/*.wandb"))
+    alerts = [(one.alert.title, one.alert.level) for path in files for one in wandb_records(path) if one.alert.title]
+    assert ("the reward fell", "WARN") in alerts and alerts[-1] == ("the collapse guard stopped the run", "ERROR")
+    best = folder.checkpoint.step
+    with letters(tmp_path, *keys, f"dapo.steps={best + 1}") as (_, folder, train):
+        train()
+    assert folder.rows[-1][guard.UNHEALTHY_STEPS] == 0 and len(folder.rows) == best + 1
 
 
 def test_a_reward_function_that_is_edited_begins_a_new_history(tmp_path):
