@@ -27,7 +27,7 @@ from rl.signs import (
 from rollout.groups import standard_error
 
 UNHEALTHY_STEPS, SOLVED_STEPS = "guard/unhealthy_steps", "guard/solved_steps"
-_ERROR, _FALLEN = "guard/{}_error", "guard/eval_fallen_steps"
+_ERROR, _FALLEN = "noise/{}", "guard/eval_fallen_steps"
 
 _ENOUGH_GROUPS, _NORM_WINDOW = 40, 20
 _SURE_OF_AN_EVALUATION, _ENOUGH_EPISODES = 3.0, 8  # Standard errors, which fewer episodes would not show.

@@ -108,7 +108,7 @@ def test_raising_the_steps_extends_a_finished_run(unbroken, cloned, tmp_path):
     last = read_metrics(tmp_path)[-1]
     assert (last["stage"], last["step"], "eval/reward" in last) == ("dapo", 2, True)
     assert "dapo.target was" in train(tmp_path, "dapo.target=null").finish().stderr
-    assert outcome(tmp_path, ignoring := ("perf/", "eval/", "guard/eval_")) == outcome(unbroken, ignoring)
+    assert outcome(tmp_path, ignoring := ("perf/", "eval/", "noise/", "guard/eval_")) == outcome(unbroken, ignoring)
 
 
 def test_dapo_from_a_warm_start_on_two_replicas_plays_the_same_first_step(unbroken, cloned, tmp_path):

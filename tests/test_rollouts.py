@@ -104,6 +104,10 @@ def test_constant_groups_are_replaced_and_still_counted_in_the_metrics():
     assert len({episode.seeds.sampling for group in collected.drawn for episode in group.episodes}) == 8
     assert collected.metrics() == {
         "rollout/raw_reward": 3.0,
+        "rollout/reward_error": pytest.approx(2 / 3**0.5),  # The groups' means are 5, 1, 1 and 5.
+        "rollout/reward_min": 0,
+        "rollout/reward_max": 6,
+        "rollout/drawn_groups": 4,
         "rollout/overlong_penalty": 0,
         "rollout/log_probs": -1.5,
         "rollout/response_len/mean": 2.0,
