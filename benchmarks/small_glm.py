@@ -60,7 +60,8 @@ def write_base(folder: Path, **changes: Any) -> Path:
     """In NVFP4."""
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    model: Any = GlmMoeDsaForCausalLM(GlmMoeDsaConfig(**_SHAPE | changes))
+    keeps_every_key = {"index_topk": 8192}  # No benchmark has sequences that long, so no long canary is needed.
+    model: Any = GlmMoeDsaForCausalLM(GlmMoeDsaConfig(**_SHAPE | keeps_every_key | changes))
     model.bfloat16().save_pretrained(folder / "bf16")
     make_tokenizer().save_pretrained(folder / "bf16")
     quantize(str(folder / "bf16"), folder / "nvfp4", "nvfp4", "cpu")
