@@ -43,6 +43,7 @@ _SHAPE: dict[str, Any] = dict(
     v_head_dim=32,
     index_head_dim=32,
     index_n_heads=16,
+    index_topk=8192,  # No benchmark has sequences that long, so start-up needs no long canary.
     pad_token_id=0,
     bos_token_id=None,
     eos_token_id=None,
@@ -60,8 +61,7 @@ def write_base(folder: Path, **changes: Any) -> Path:
     """In NVFP4."""
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    keeps_every_key = {"index_topk": 8192}  # No benchmark has sequences that long, so no long canary is needed.
-    model: Any = GlmMoeDsaForCausalLM(GlmMoeDsaConfig(**_SHAPE | keeps_every_key | changes))
+    model: Any = GlmMoeDsaForCausalLM(GlmMoeDsaConfig(**_SHAPE | changes))
     model.bfloat16().save_pretrained(folder / "bf16")
     make_tokenizer().save_pretrained(folder / "bf16")
     quantize(str(folder / "bf16"), folder / "nvfp4", "nvfp4", "cpu")
