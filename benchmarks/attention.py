@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from policy.sequences import PackLayout
-from policy.sparse_attention import attend, select_keys
+from nibble.policy.layers.sequences import PackLayout
+from nibble.policy.layers.sparse_attention import attend, select_keys
 
-from resident import resident_bytes
+from support.resident import resident_bytes
 
 SHORT, LONG = 4096, 40_960
 MAX_SHARE, MAX_GROWTH = 0.1, 12

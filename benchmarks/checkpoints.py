@@ -26,20 +26,21 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import nibble
-from policy import nf4, nvfp4
-from policy.adapter import Adapter
-from policy.adapter_files import write_adapter
-from policy.base import Base
-from policy.experts import RoutedExperts
-from policy.names import PROJECTIONS
-from policy.prepare import prepare_base, quantize, with_lora_resolved
-from policy.settings import ModelSettings, Quant
-from policy.source import find_source
-from policy.stacks import Stack
-from rl.export import export
+from nibble.policy.base.checkpoint import Base
+from nibble.policy.base.prepare import prepare_base, quantize
+from nibble.policy.base.source import find_source
+from nibble.policy.layers.experts import RoutedExperts
+from nibble.policy.lora.adapter import Adapter
+from nibble.policy.lora.files import write_adapter
+from nibble.policy.lora.warm_start import resolve_model
+from nibble.policy.names import PROJECTIONS
+from nibble.policy.quant import nf4, nvfp4
+from nibble.policy.quant.stacks import Stack
+from nibble.policy.settings import ModelSettings, Quant
+from nibble.rl.commands.export import export
 
-from packing import pack_nf4, pack_nvfp4
-from resident import resident_bytes
+from support.packing import pack_nf4, pack_nvfp4
+from support.resident import resident_bytes
 
 MEMORY_TARGET, MEMORY_NOISE = 3, 0.25  # In layers. The noise is what the allocator happens to keep.
 LOAD_TARGET, LOAD_ROUNDS = 5, 3
@@ -63,7 +64,7 @@ def write_model(folder: Path, kind: str, layers: int, hidden: int) -> None:
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "bf16")
     quant: Quant
     for quant in ("none", "nvfp4"):
-        settings = with_lora_resolved(ModelSettings(base=str(folder / "bf16"), quant=quant))
+        settings = resolve_model(ModelSettings(base=str(folder / "bf16"), quant=quant))
         prepare_base(settings)  # As training would have.
         adapter = Adapter.of(Base(find_source(settings.base)), settings, torch.float32)
         tensors = adapter.random(0, canary=settings.lora.targets).items()

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from transformers import GlmMoeDsaConfig
 from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaExperts
 
-from policy.experts import RoutedExperts
-from policy.kernels import cpu
-from policy.lora import Lora
-from policy.stacks import DenseStack, Stack
+from nibble.policy.kernels.cpu import products as cpu
+from nibble.policy.layers.experts import RoutedExperts
+from nibble.policy.layers.lora import Lora
+from nibble.policy.quant.stacks import DenseStack, Stack
 
-from contest import OURS, THREADS, Scores, announce, require_close, take_turns
-from packing import pack_nf4, pack_nvfp4
+from support.contest import OURS, THREADS, Scores, announce, require_close, take_turns
+from support.packing import pack_nf4, pack_nvfp4
 
 EXPERTS, HIDDEN, INNER, TOP_K, RANK = 32, 1024, 512, 4, 16
 SHAPES = {"gate_proj": (INNER, HIDDEN), "up_proj": (INNER, HIDDEN), "down_proj": (HIDDEN, INNER)}

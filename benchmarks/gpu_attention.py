@@ -1,49 +1,43 @@
-"""Sparse attention on a GPU at 32,768 tokens, indexer included, forward and backward, with GLM-5.2's heads at TP8.
+"""Sparse attention on a GPU, indexer included, forward and backward: the fused kernels against the portable path.
 
-Megatron's reference would need about 260 GB there. So the peer is torch's fused dense attention, which does more
-arithmetic, and gives another result past `top_k` tokens. The two are compared on the tokens before.
+Both have one rank's work for a pack of 32,768 tokens of GLM-5.2 at TP4: all 64 heads of every fourth query.
 """
 
 from functools import partial
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from attention import GLM, Core, Shape, make_ours
-from contest import OURS, Scores, require_close, take_turns
+from nibble.policy.layers import fused_attention, sparse_attention
+from nibble.policy.layers.sequences import PackLayout
 
-TOKENS, ROUNDS = 32_768, 3
+from attention import GLM
+from support.contest import OURS, Scores, require_close, take_turns
 
-
-def dense(shape: Shape, queries: Tensor, keys: Tensor, *indexer: Tensor) -> Tensor:
-    heads, shared = queries.transpose(0, 1)[None], keys.expand(1, shape.heads, -1, -1)
-    read = F.scaled_dot_product_attention(heads, shared, shared[..., : shape.value_dim], is_causal=True)
-    return read[0].transpose(0, 1).flatten(1)
+TOKENS, TP, HEADS, ROUNDS, TARGET = 32_768, 4, 64, 3, 3
 
 
-def compare(scores: Scores, shape: Shape, tokens: int, device: torch.device) -> None:
-    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
-    queries, keys = normal(tokens, shape.heads, shape.key_dim), normal(tokens, shape.key_dim)
-    learnt = queries.requires_grad_(), keys.requires_grad_()
-    indexer = (
-        normal(tokens, shape.index_heads, shape.index_dim),
-        normal(tokens, shape.index_dim),
-        normal(tokens, shape.index_heads),
-    )
+def compare(scores: Scores, device: torch.device) -> None:
+    normal, own = partial(torch.randn, dtype=torch.bfloat16, device=device), TOKENS // TP
+    batch = PackLayout.of(torch.tensor([TOKENS], device=device)).sequences[0].striped(0, TP)
+    learnt = normal(own, HEADS, GLM.key_dim).requires_grad_(), normal(TOKENS, GLM.key_dim).requires_grad_()
+    index = normal(own, GLM.index_heads, GLM.index_dim), normal(1, TOKENS, GLM.index_dim), normal(own, GLM.index_heads)
 
-    def step(core: Core) -> Tensor:
-        output = core(shape, *learnt, *indexer)
-        torch.autograd.grad(output, learnt, output.detach())
-        return output.detach()[: shape.top_k].cpu().float()  # Waits for the GPU.
+    def step(core: Any) -> list[Tensor]:
+        chosen = core.select_in(batch, *index, GLM.top_k)
+        output = core.attend_in([batch], *learnt, GLM.value_dim, GLM.key_dim**-0.5, [chosen])
+        results = [output.detach(), *torch.autograd.grad(output, learnt, output.detach())]
+        torch.cuda.synchronize()
+        return results
 
-    def check(results: dict[str, Tensor]) -> None:
-        ours, theirs = results.values()
-        require_close("the outputs", float((ours - theirs).norm() / theirs.norm()), 2e-2)
+    def check(results: dict[str, list[Tensor]]) -> None:
+        for name, ours, theirs in zip(("outputs", "query gradients", "key gradients"), *results.values(), strict=True):
+            require_close(f"the {name}", float((ours.float() - theirs).norm() / theirs.float().norm()), 2e-2)
 
-    contenders = {OURS: partial(step, make_ours()), "dense attention": partial(step, dense)}
-    scores.costs(f"{tokens:,} tokens", take_turns(contenders, ROUNDS, check), "dense")
-    for name, contender in contenders.items() if device.type == "cuda" else ():
+    contenders = {OURS: partial(step, fused_attention), "the portable path": partial(step, sparse_attention)}
+    scores.faster(f"{TOKENS:,} tokens", take_turns(contenders, ROUNDS, check), "the portable", TARGET)
+    for name, contender in contenders.items():
         torch.cuda.reset_peak_memory_stats()
         contender()
         print(f"  {name} peaks at {torch.cuda.max_memory_allocated() / 1e9:.1f} GB, with the inputs")
@@ -54,8 +48,9 @@ def main() -> None:
         print("skipped: attention at 32,768 tokens needs a CUDA GPU, and torch finds none")
         return
     torch.manual_seed(0)
-    print(f"\n{GLM}. {torch.cuda.get_device_name()}, torch {torch.__version__}")
-    compare(Scores(), GLM, TOKENS, torch.device("cuda"))
+    print(f"\nSparse attention. {torch.cuda.get_device_name()}, torch {torch.__version__}")
+    compare(scores := Scores(), torch.device("cuda"))
+    scores.finish()
 
 
 if __name__ == "__main__":

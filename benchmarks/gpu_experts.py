@@ -1,6 +1,6 @@
 """One projection of GLM-5.2's experts on a GPU, against dense bf16 `grouped_mm` and dequantizing each expert in turn.
 
-A time includes the host's work.
+MXFP4 and INT4 are also timed against NVFP4. A time includes the host's work.
 """
 
 import sys
@@ -12,16 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policy.errors import InputError
-from policy.kernels.check import check_product, random_stack
-from policy.kernels.plain import integers_on
-from policy.matmul import TRANSFORMER_ENGINE, TRITON
-from policy.stacks import PORTABLE, Matmul, PackedStack
+from nibble.core.errors import InputError
+from nibble.policy.kernels.plain import integers_on
+from nibble.policy.layers.kernel_check import check_product, random_stack
+from nibble.policy.matmul import TRANSFORMER_ENGINE, TRITON
+from nibble.policy.quant.formats import FORMATS
+from nibble.policy.quant.stacks import PORTABLE, Matmul, PackedStack
 
-from contest import OURS, Scores, require_close, take_turns
+from support.contest import OURS, Scores, require_close, take_turns
 
 EXPERTS, MATRIX, TOP_K, ROUNDS = 256, (2048, 6144), 8, 7  # The gate projection.
 CASES = [(64, True, 1.0), (16_384, True, 1.25), (16_384, False, 1.25)]  # Tokens, whether forward, and the target.
+FORMAT_TARGET = 1.15
 Product = Callable[[Tensor, list[int], bool], Tensor]
 
 
@@ -35,7 +37,9 @@ def dense_product(weights: Tensor, rows: Tensor, counts: list[int], forward: boo
     return F.grouped_mm(rows, weights.mT if forward else weights, offs=ends)
 
 
-def measure(products: dict[str, Product], rows: Tensor, forward: bool) -> dict[str, list[float]]:
+def measure(
+    products: dict[str, Product], rows: Tensor, forward: bool, should_agree: bool = True
+) -> dict[str, list[float]]:
     counts: list[int] = []
 
     def route() -> None:
@@ -48,7 +52,7 @@ def measure(products: dict[str, Product], rows: Tensor, forward: bool) -> dict[s
         return result
 
     def check(results: dict[str, Tensor]) -> None:
-        for name, result in results.items():
+        for name, result in results.items() if should_agree else ():
             error = float((result - results[OURS]).norm(dtype=torch.float32) / results[OURS].norm(dtype=torch.float32))
             require_close(
                 f"{name} and {OURS}", error, 0.2 if name == TRANSFORMER_ENGINE.name else 2e-2
@@ -93,6 +97,20 @@ def compare(scores: Scores, form: str, kernel: Matmul, device: torch.device) -> 
             scores.costs(case, seconds, TRANSFORMER_ENGINE.name)
 
 
+def compare_formats(scores: Scores, kernel: Matmul, device: torch.device) -> None:
+    stacks = {
+        form: random_stack(form, EXPERTS, MATRIX, torch.Generator(device).manual_seed(0))
+        for form in ("nvfp4", "mxfp4", "int4")
+    }
+    for tokens, forward, _ in CASES:
+        rows = torch.randn(tokens * TOP_K, MATRIX[forward], dtype=torch.bfloat16, device=device)
+        products: dict[str, Product] = {form: partial(packed_product, stack, kernel) for form, stack in stacks.items()}
+        seconds = measure(products, rows, forward, should_agree=False)
+        for form in ("mxfp4", "int4"):
+            case = f"{form}, {tokens:,} tokens, {'forward' if forward else 'input gradient'}"
+            scores.costs(case, {OURS: seconds[form], "nvfp4": seconds["nvfp4"]}, "nvfp4", FORMAT_TARGET)
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         print("skipped: the Triton kernel needs a CUDA GPU, and torch finds none")
@@ -102,8 +120,10 @@ def main() -> None:
         f"\n{EXPERTS} experts of {list(MATRIX)}, top-{TOP_K}. {torch.cuda.get_device_name()}, torch {torch.__version__}"
     )
     scores = Scores()
-    for form in ("nvfp4", "nf4"):
-        compare(scores, form, TRITON, torch.device("cuda", torch.cuda.current_device()))
+    device = torch.device("cuda", torch.cuda.current_device())
+    for form in FORMATS:
+        compare(scores, form, TRITON, device)
+    compare_formats(scores, TRITON, device)
     scores.finish()
 
 

@@ -17,13 +17,13 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nibble
-from policy.names import target_of
-from policy.prepare import quantize
-from policy.source import find_source
+from nibble.policy.base.prepare import quantize
+from nibble.policy.base.source import find_source
+from nibble.policy.models.targets import target_of
 
 BASE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-# The model knows the licence almost by heart, and has never seen the other.
-TEXTS, TOKENS = ("LICENSE", "docs/architecture.md"), 1024
+# The model knows the licence almost by heart, and has never seen the other. Editing either moves the figures.
+TEXTS, TOKENS = ("LICENSE", "benchmarks/support/prose.txt"), 1024
 QUESTION = "In one sentence, why is the sky blue?"
 TOLERANCE = 1e-3  # Of a log-probability. The experts' outputs are summed in another order.
 

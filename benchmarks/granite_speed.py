@@ -13,19 +13,21 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from policy.messages import Sample
-from policy.prepare import prepare_base, with_lora_resolved
-from policy.settings import LoraSettings, ModelSettings
-from policy.source import find_source
-from rl.process import prepare_model_process
-from rollout.embedded import EmbeddedEngine
-from rollout.engine import Request, Sampling
-from trainer.settings import TrainerSettings
+from nibble.core.messages import Sample
+from nibble.policy.base.prepare import prepare_base
+from nibble.policy.base.source import find_source
+from nibble.policy.lora.warm_start import resolve_model
+from nibble.policy.settings import LoraSettings, ModelSpec
+from nibble.rl.cluster.process import prepare_model_process
+from nibble.rl.loop import sft_update
+from nibble.rollout.engines.embedded import EmbeddedEngine
+from nibble.rollout.engines.interface import Request, Sampling
+from nibble.trainer.settings import TrainerSettings
 
-from contest import OURS, THREADS, Scores, announce, in_new_process, require_close, take_turns
 from granite import BASE
-from resident import reset_peak, resident_bytes
-from small_glm import IMPLEMENTATIONS, use_decoded_experts
+from support.contest import OURS, THREADS, Scores, announce, in_new_process, require_close, take_turns
+from support.resident import reset_peak, resident_bytes
+from support.small_glm import IMPLEMENTATIONS, use_decoded_experts
 
 PROMPT, SAMPLED, ROUNDS = 8, 32, 3
 ROWS, ROW_TOKENS, RANK = 2, 256, 8
@@ -41,7 +43,7 @@ def generate(peer: Any, implementation: str, prompts: torch.Tensor) -> None:
 
 
 @torch.inference_mode()
-def compare_decoding(scores: Scores, model: ModelSettings, decoded: Path, text: list[int]) -> None:
+def compare_decoding(scores: Scores, model: ModelSpec, decoded: Path, text: list[int]) -> None:
     """Ours applies an adapter as it does in training. The peer has none, as if it had been merged."""
     engine = EmbeddedEngine(model)
     engine.load_adapter("zeros", list(engine.adapter.shards()))
@@ -66,14 +68,14 @@ def compare_decoding(scores: Scores, model: ModelSettings, decoded: Path, text: 
         scores.faster(f"decoding {sequences} at once", take_turns(contenders, ROUNDS, check), "transformers", 2)
 
 
-def our_steps(model: ModelSettings, rows: list[list[int]]) -> tuple[int, float]:
+def our_steps(model: ModelSpec, rows: list[list[int]]) -> tuple[int, float]:
     """The peak over the idle process, and the first loss. The second step has the optimizer's state too."""
     prepare_model_process()
-    from trainer.trainer import Trainer
+    from nibble.trainer.trainer import Trainer
 
     samples, idle = [Sample(tuple(row), tuple(range(1, len(row)))) for row in rows], reset_peak()
     trainer = Trainer(model, TrainerSettings(), 0)
-    losses = [trainer.sft_step(samples, 1e-5).loss for _ in range(2)]
+    losses = [sft_update(trainer, samples, 1e-5)["train/loss"] for _ in range(2)]
     return resident_bytes("VmHWM") - idle, losses[0]
 
 
@@ -95,7 +97,7 @@ def peer_steps(decoded: Path, implementation: str, rows: list[list[int]]) -> tup
     return resident_bytes("VmHWM") - idle, losses[0]
 
 
-def compare_memory(scores: Scores, model: ModelSettings, decoded: Path, text: list[int]) -> None:
+def compare_memory(scores: Scores, model: ModelSpec, decoded: Path, text: list[int]) -> None:
     rows = torch.tensor(text[: ROWS * ROW_TOKENS]).view(ROWS, -1).tolist()
     contenders = {OURS: partial(our_steps, model, rows)}
     contenders |= {f"transformers ({kind})": partial(peer_steps, decoded, kind, rows) for kind in IMPLEMENTATIONS}
@@ -115,9 +117,9 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     announce(f"Granite 3.1 1B-A400M in NVFP4, with LoRA of rank {RANK}")
     source, scores = find_source(BASE).folder, Scores()
-    model = with_lora_resolved(ModelSettings(base=BASE, lora=LoraSettings(rank=RANK)))
+    model = resolve_model(ModelSpec(base=BASE, lora=LoraSettings(rank=RANK)))
     tokenizer: Any = AutoTokenizer.from_pretrained(source)
-    text = tokenizer.encode((Path(__file__).parents[1] / "docs/architecture.md").read_text("utf-8"))
+    text = tokenizer.encode((Path(__file__).parent / "support" / "prose.txt").read_text("utf-8"))
     with tempfile.TemporaryDirectory() as scratch:
         stock = load_peer(source, torch.bfloat16, "eager")
         use_decoded_experts(stock, prepare_base(model).folder)

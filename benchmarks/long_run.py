@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-import lottery
+from support import lottery
 
 STEPS = range(100, 601, 100)  # The first hundred warm it up.
 # Bytes a step. The driver keeps each line of the metrics, about 3 KB. An adapter that leaked would be 73 KB.
@@ -43,7 +43,7 @@ class Watcher(logging.Handler):
 
 def main() -> int:
     import nibble
-    from policy.progress import stderr
+    from nibble.core.progress import stderr
 
     os.environ["WANDB_MODE"] = "offline"
     stderr._force_terminal = False  # A terminal gets a bar in place of a line for each step.

@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 
-from envs.mario.console import Console
+from nibble.envs.mario.console import Console
 
-from contest import Scores, announce
+from support.contest import Scores, announce
 
 SEEDS, FLAGS, STEPS, LIMIT_SECONDS, REFERENCE_FRAME_RATE = (0, 1, 2), 0.9, 3, 8 * 60, 2000
 

@@ -16,13 +16,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from policy.messages import Sample
-from policy.prepare import prepare_base
-from rl.plan import make_plan
-from rl.process import prepare_model_process
-from rl.schema import Recipe
+from nibble.core.messages import Sample
+from nibble.policy.base.prepare import prepare_base
+from nibble.policy.lora.warm_start import resolve_model
+from nibble.rl.cluster.process import prepare_model_process
+from nibble.rl.loop import sft_update
+from nibble.rl.plan.planner import make_plan
+from nibble.rl.recipe.job import training_job
+from nibble.rl.recipe.schema import Recipe
 
-from resident import resident_bytes
+from support.resident import resident_bytes
 
 TOLERANCE = 0.25
 _GLM: dict[str, Any] = dict(
@@ -57,20 +60,38 @@ TESTBEDS: dict[str, tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]] 
         dict(),
         dict(ranks=2, pp=2, token_budget=2048, recompute=False),
     ),
+    "delta nets: Qwen3.5, TP2": (
+        "qwen3_5_text",
+        dict(hidden_size=256, vocab_size=2048, linear_key_head_dim=128, linear_value_head_dim=128),
+        dict(),
+        dict(ranks=2, tp=2, token_budget=4096),
+    ),
+    "windows, sinks: gpt-oss, EP2": (
+        "gpt_oss",
+        dict(hidden_size=256, vocab_size=2048, intermediate_size=256, head_dim=64, sliding_window=128),
+        dict(),
+        dict(ranks=2, ep=2, token_budget=4096),
+    ),
+    "latent: DeepSeek V3, TP2": (
+        "deepseek_v3",
+        dict(hidden_size=256, vocab_size=2048, num_attention_heads=16, num_key_value_heads=16, qk_nope_head_dim=128),
+        dict(),
+        dict(ranks=2, tp=2, ep=2, token_budget=4096),
+    ),
 }
 
 
 def measure(peers: Any, recipe: Recipe, vocabulary: int) -> tuple[int, int]:
     """One rank's two peaks."""
-    from trainer.trainer import Trainer
+    from nibble.trainer.trainer import Trainer
 
     settings, draw = recipe.trainer, random.Random(0)
     packs = settings.ranks // settings.tp  # One for each data-parallel rank and pipeline stage, to fill the pipeline.
     rows = [tuple(draw.choices(range(vocabulary), k=settings.token_budget + 1)) for _ in range(packs)]
-    with import_module("tests.allocations").Allocations() as allocations:
-        trainer = Trainer(recipe.model, settings, 0, peers)
+    with import_module("tests.support.training.allocations").Allocations() as allocations:
+        trainer = Trainer(resolve_model(recipe.model), settings, 0, peers)
         for _ in range(2):  # The second starts with the freed blocks that the allocator kept from the first.
-            trainer.sft_step([Sample(ids, tuple(range(1, len(ids)))) for ids in rows], 1e-4)
+            sft_update(trainer, [Sample(ids, tuple(range(1, len(ids)))) for ids in rows], 1e-4)
         trainer.describe_adapter("v1")
         trainer.save(Path(recipe.run_dir))
     return resident_bytes("VmHWM"), allocations.peak_bytes
@@ -78,14 +99,17 @@ def measure(peers: Any, recipe: Recipe, vocabulary: int) -> tuple[int, int]:
 
 def compare(folder: str, kind: str, config: dict[str, Any], lora: Any, trainer: Any) -> list[tuple[int, int]]:
     """Planned and measured bytes, of the process and of its tensors."""
-    import_module("tests.stock_models").make_stock(kind, **config).bfloat16().save_pretrained(f"{folder}/base")
-    targets = {"llama": ["attention", "mlp"], "qwen3_moe": ["attention", "mlp", "experts"]}
-    lora = lora | ({"targets": targets[kind]} if kind in targets else {})
+    import_module("tests.support.models.stock_models").make_stock(kind, **config).bfloat16().save_pretrained(
+        f"{folder}/base"
+    )
     model = dict(base=f"{folder}/base", device="cpu", lora=lora)
     recipe = Recipe.model_validate(dict(run_dir=folder, model=model, trainer=trainer))
-    plan = make_plan(recipe).trainer
+    job = training_job(recipe)
+    plan = make_plan(job).trainer
     prepare_base(recipe.model)  # As the driver does, so that no rank converts it.
-    peaks = import_module("tests.ranks").on_ranks(recipe.trainer.ranks, measure, recipe, config["vocab_size"])
+    peaks = import_module("tests.support.training.ranks").on_ranks(
+        recipe.trainer.ranks, measure, job.recipe, config["vocab_size"]
+    )
     process, tensors = map(max, zip(*peaks, strict=True))
     return [(plan.total_bytes, process), (plan.total_bytes - plan.allowance_bytes, tensors)]
 

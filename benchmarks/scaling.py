@@ -13,11 +13,10 @@ from typing import Any
 
 import psutil
 
-import lottery
 import sft
-import small_glm
-from contest import Scores, announce, in_new_process
-from resident import reset_peak, resident_bytes
+from support import lottery, small_glm
+from support.contest import Scores, announce, in_new_process
+from support.resident import reset_peak, resident_bytes
 
 STEPS, SIZES = 4, (1, 4, 10)  # Fixed costs could hide faster growth from the first to the last.
 NOISE = 1.15
@@ -59,7 +58,7 @@ def sft_recipe(base: Path, folder: Path, rows: int) -> dict[str, Any]:
 
 def main() -> None:
     announce("Ten times the work, on a GLM of 11M parameters")
-    scores, idle = Scores(), [idle_bytes("trainer.trainer"), idle_bytes("rollout.embedded")]
+    scores, idle = Scores(), [idle_bytes("nibble.trainer.trainer"), idle_bytes("nibble.rollout.engines.embedded")]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         bases = [small_glm.write_base(folder / f"base-{size}", n_routed_experts=32 * size) for size in SIZES]

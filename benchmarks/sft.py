@@ -14,11 +14,11 @@ import torch
 from torch.utils.data import SequentialSampler
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
-from policy.messages import Sample
-from rl.sft_data import sft_batch
+from nibble.core.messages import Sample
+from nibble.rl.data.sft_data import sft_batch
 
-import small_glm
-from contest import OURS, THREADS, Scores, announce, require_close, take_turns
+from support import small_glm
+from support.contest import OURS, THREADS, Scores, announce, require_close, take_turns
 
 BATCH, LR, ROUNDS = 16, 1e-4, 5
 SHORTEST, LONGEST = 8, 512
@@ -71,7 +71,6 @@ def compare(scores: Scores, folder: Path) -> None:
         folder / OURS,
         model={"base": str(base), "warm_start": str(folder / "adapter")},
         sft={"data": write_rows(folder / "rows.jsonl", samples), "steps": ROUNDS + 2, "lr": LR, "batch_size": BATCH},
-        trainer={"recompute": False},
     )
     seconds = take_turns({OURS: ours, **peers}, ROUNDS)
     for _ in range(2):  # Our last step, which also saves a checkpoint, is not timed.

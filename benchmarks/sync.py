@@ -11,16 +11,16 @@ from pathlib import Path
 
 import torch
 
-from policy.adapter import Adapter
-from policy.base import Base
-from policy.prepare import prepare_base, with_lora_resolved
-from rl.schema import Recipe
-from rl.startup import start_actors
+from nibble.policy.base.checkpoint import Base
+from nibble.policy.base.prepare import prepare_base
+from nibble.policy.lora.adapter import Adapter
+from nibble.rl.cluster.startup import start_actors
+from nibble.rl.recipe.job import training_job
+from nibble.rl.recipe.schema import Recipe
 
-import lottery
-import small_glm
-from contest import OURS, Scores, announce, take_turns
-from resident import reset_peak, resident_bytes
+from support import lottery, small_glm
+from support.contest import OURS, Scores, announce, take_turns
+from support.resident import reset_peak, resident_bytes
 
 # An adapter grows as a large model's does, by its experts.
 SHAPE = {"num_hidden_layers": 9, "n_routed_experts": 256}
@@ -32,11 +32,11 @@ def measure(scores: Scores, base: Path, folder: Path, rank: int) -> None:
     env = {"id": f"{lottery.__file__}:Lottery"}
     model = {"base": str(base), "lora": {"rank": rank}}
     recipe = Recipe.model_validate({"run_dir": str(folder), "model": model, "env": env, "dapo": {}})
-    recipe = recipe.model_copy(update={"model": with_lora_resolved(recipe.model)})
-    shapes = Adapter.of(Base(prepare_base(recipe.model)), recipe.model, torch.bfloat16, "meta").shapes
+    job = training_job(recipe)
+    shapes = Adapter.of(Base(prepare_base(job.model)), job.model, torch.bfloat16, "meta").shapes
     content = os.urandom(size := 2 * sum(map(math.prod, shapes.values())))
     with ExitStack() as stack:
-        trainer, rollouts = start_actors(stack, recipe, folder)
+        trainer, rollouts, _ = start_actors(stack, job, folder)
         assert rollouts
         versions, path, growth = count(), folder / "bytes", [0]
 
@@ -51,7 +51,7 @@ def measure(scores: Scores, base: Path, folder: Path, rank: int) -> None:
 
         def prepare() -> None:
             path.unlink(missing_ok=True)
-            trainer.load_canary(recipe.model.lora.targets[: 1 + len(growth) % 2])  # Each version differs from the last.
+            trainer.load_canary(job.model.lora.targets[: 1 + len(growth) % 2])  # Each version differs from the last.
 
         seconds = take_turns({OURS: sync, "a write and a read": write_and_read}, ROUNDS, prepare=prepare)
     scores.costs(f"{size / 1e6:,.0f} MB", seconds, "a write", 3)

@@ -31,7 +31,7 @@ WORKDIR /opt/nibble
 
 # SGLang's environment first, as it changes the least.
 COPY Makefile ./
-COPY engine engine
+COPY docker/sglang docker/sglang
 RUN make .tools/bin/uv && if [ "$DEVICE" = cpu ]; then UV_NO_CACHE=1 make sglang SGLANG_BUILD=cpu; fi
 
 COPY . .

@@ -1,4 +1,4 @@
-# A Ray head and a worker, on CPUs. docs/clusters.md has the commands.
+# A Ray head and a worker, on CPUs. docs/scaling.md has the commands.
 name: nibble
 
 x-node: &node

@@ -1,4 +1,4 @@
-# GLM-5.2 learns Mario on two nodes of 8 B200s. It needs KubeRay 1.6 or later; docs/clusters.md says what to set first.
+# GLM-5.2 learns Mario on two nodes of 8 B200s. It needs KubeRay 1.6 or later; docs/scaling.md says what to set first.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

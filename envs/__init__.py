@@ -2,5 +2,5 @@
 
 import gymnasium
 
-gymnasium.register("nibble/Mario-v0", entry_point="envs.mario.env:MarioEnv")
-gymnasium.register("nibble/Prompts-v0", entry_point="envs.prompts.env:PromptsEnv")
+gymnasium.register("nibble/Mario-v0", entry_point="nibble.envs.mario.env:MarioEnv")
+gymnasium.register("nibble/Prompts-v0", entry_point="nibble.envs.prompts.env:PromptsEnv")

@@ -1,10 +1,20 @@
 """nibble's public Python names. Importing it also registers its environments with Gymnasium."""
 
-from nibble import _shadowing  # noqa: F401
+from typing import TYPE_CHECKING, Any
 
-# isort: split
-import envs as _envs  # noqa: F401
-from policy.errors import CheckFailed, Collapsed, InputError
-from rl.api import load, train
+from nibble import envs  # noqa: F401
+from nibble.core.errors import CheckFailed, Collapsed, InputError
 
-__all__ = ["CheckFailed", "Collapsed", "InputError", "load", "train"]
+if TYPE_CHECKING:
+    from nibble.rl.commands.api import TrainResult, evaluate, load, train
+
+__all__ = ["CheckFailed", "Collapsed", "InputError", "TrainResult", "evaluate", "load", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """Every actor and worker imports this package, and none of them needs the commands."""
+    if name not in __all__:
+        raise AttributeError(f"module 'nibble' has no attribute {name!r}")
+    from nibble.rl.commands import api
+
+    return getattr(api, name)

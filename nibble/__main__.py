@@ -1,4 +1,4 @@
-from rl.cli import main
+from nibble.rl.commands.cli import main
 
 if __name__ == "__main__":
     main()

@@ -16,28 +16,30 @@ from pydantic import ValidationError
 from torch import nn
 from transformers import GenerationConfig
 
-from policy.adapter import Adapter
-from policy.adapter_files import read_for_base
-from policy.base import Base
-from policy.errors import InputError
-from policy.files import read_json
-from policy.matmul import AUTO, checked_matmul, use_matmul
-from policy.model import attach_adapter, load_model
-from policy.names import PROJECTIONS
-from policy.prepare import prepare_base, with_lora_resolved
-from policy.progress import show_logs
-from policy.settings import ModelSettings
-from policy.skeleton import empty_model, expert_modules
+from nibble.core.errors import InputError
+from nibble.core.files import read_json
+from nibble.core.progress import show_logs
+from nibble.policy.base.checkpoint import Base
+from nibble.policy.base.prepare import prepare_base
+from nibble.policy.lora.adapter import Adapter
+from nibble.policy.lora.files import read_for_base
+from nibble.policy.lora.warm_start import resolve_model
+from nibble.policy.matmul import AUTO, checked_matmul, use_matmul
+from nibble.policy.model import attach_adapter, load_model
+from nibble.policy.models.skeleton import empty_model, expert_modules
+from nibble.policy.names import PROJECTIONS, is_routed
+from nibble.policy.settings import ModelChoice
 
 _DTYPES = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp32": torch.float32, "float32": torch.float32}
+_SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def load(base: Any, quant: Any, adapter: Any, dtype: Any, device_map: Any) -> Any:
     show_logs()
     try:
-        warm_start = None if adapter is None else os.path.expanduser(adapter)
-        settings = with_lora_resolved(ModelSettings(base=os.fspath(base), quant=quant, warm_start=warm_start))
+        warm_start = None if adapter is None else Path(adapter).expanduser()
+        settings = resolve_model(ModelChoice(base=os.fspath(base), quant=quant), warm_start)
     except ValidationError as error:
         raise InputError(f"nibble.load got an argument that it cannot use, so correct it: {error}") from None
     checkpoint = Base(prepare_base(settings))
@@ -47,7 +49,7 @@ def load(base: Any, quant: Any, adapter: Any, dtype: Any, device_map: Any) -> An
         checked_matmul("auto", checkpoint, dtype, gpu)  # To fail before the load, and not at first use.
     factors = None
     if warm_start:
-        spec, tensors = read_for_base(Path(warm_start), checkpoint.matrices())
+        spec, tensors = read_for_base(warm_start, checkpoint)
         # With an A each for gate and up, as safetensors refuses a state dict that holds one tensor twice.
         factors = Adapter(checkpoint, replace(spec, shares_gate_up_a=False), dtype)
         factors.load(tensors, f"adapter {adapter}")
@@ -59,12 +61,15 @@ def load(base: Any, quant: Any, adapter: Any, dtype: Any, device_map: Any) -> An
     if factors:
         attach_adapter(model, factors)
         model.requires_grad_(False)
+    outer = checkpoint.source.stored_config  # A vision checkpoint may have its special ids only there.
+    model.generation_config.update(**{key: outer[key] for key in _SPECIAL_IDS if outer.get(key) is not None})
     model.generation_config = defaults or model.generation_config
     if len(set(devices.values())) > 1:
         # With another main device, a layer on the CPU would be offloaded there, and not run there.
         dispatch_model(model, devices, main_device="cpu")
     if expert_modules(model):
         model.model.register_forward_pre_hook(_PeftGuard(model))
+    if expert_modules(model) or checkpoint.formats:
         model.save_pretrained = functools.partial(_save_with_warning, model)
     return model
 
@@ -103,12 +108,13 @@ def _usable(device: Any) -> str:
 
 
 def _as_large_as_loaded(base: Base, dtype: torch.dtype) -> Any:
+    def size_of(name: str) -> int:
+        return base.packed_bytes(name) if name in base.formats else math.prod(base.shapes[name]) * dtype.itemsize
+
     model = empty_model(base.config).to(dtype)
-    for module in expert_modules(model):
-        names = [f"{module}.{projection}.weight" for projection in PROJECTIONS]
-        size = sum(
-            base.packed_bytes(n) if base.is_packed(n) else math.prod(base.shapes[n]) * dtype.itemsize for n in names
-        )
+    linears = [name.removesuffix(".weight") for name in base.formats if not is_routed(name)]
+    for module in (*expert_modules(model), *linears):
+        size = sum(size_of(name) for name in base.shapes if name.startswith(f"{module}."))
         stand_in = nn.Module()
         stand_in.register_buffer("bytes", torch.empty(size, dtype=torch.uint8, device="meta"))
         model.set_submodule(module, stand_in)
@@ -145,8 +151,8 @@ class _PeftGuard:
 
 def _save_with_warning(model: Any, *args: Any, **kwargs: Any) -> None:
     warnings.warn(
-        "save_pretrained writes the experts as nibble holds them, and from_pretrained would leave them random. "
-        "For a checkpoint, use `nibble quantize` or `nibble export`",
+        "save_pretrained writes experts and 4-bit layers as nibble holds them, and from_pretrained would leave them "
+        "random. For a checkpoint, use `nibble quantize` or `nibble export`",
         stacklevel=2,
     )
     type(model).save_pretrained(model, *args, **kwargs)

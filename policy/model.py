@@ -1,52 +1,101 @@
-"""transformers' model, with packed experts, sparse attention and LoRA."""
+"""transformers' model, with packed experts and linears, sparse attention and LoRA."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from policy.adapter import Adapter
-from policy.base import Base
-from policy.cpu_linear import CpuLinear
-from policy.experts import RoutedExperts
-from policy.glm_attention import use_sparse_core
-from policy.skeleton import empty_model, expert_modules
+from nibble.core.errors import CheckFailed
+from nibble.policy.base.checkpoint import Base
+from nibble.policy.cuts import Cut, whole
+from nibble.policy.layers.experts import RoutedExperts
+from nibble.policy.layers.indexed_attention import use_sparse_core
+from nibble.policy.layers.lora import Lora, set_lora
+from nibble.policy.layers.packed_linear import PackedLinear
+from nibble.policy.lora.adapter import Adapter
+from nibble.policy.models.skeleton import empty_model, expert_modules
+from nibble.policy.names import is_routed
 
 
-def load_model(base: Base, dtype: torch.dtype, device_of: Callable[[str], Any] = lambda name: "cpu") -> Any:
-    """The frozen base, each part read straight to its device. No 4-bit expert is unpacked on the way."""
+def load_model(
+    base: Base,
+    dtype: torch.dtype,
+    device_of: Callable[[str], Any] = lambda name: "cpu",
+    share: Mapping[str, Cut] | None = None,
+) -> Any:
+    """The frozen base, each part read straight to its device. Nothing in 4 bits is unpacked on the way.
+
+    With a rank's `share`, each tensor has the shape of its part, and those outside it stay on the meta device.
+    """
     model = empty_model(base.config)
+    _compute_buffers(model, device_of("model.embed_tokens.weight"))
+    cuts = share or {name: whole(shape) for name, shape in base.shapes.items()}
     for name in expert_modules(model):
-        model.set_submodule(name, base.read_experts(name, dtype=dtype).to(device_of(name)))
-    weights = {
-        name: base.read(name).to(device_of(name), base.dtype_of(name, dtype))
-        for name, shape in base.shapes.items()
-        if len(shape) < 3
-    }
-    model.load_state_dict(model.state_dict() | weights, assign=True)
+        if f"{name}.down_proj.weight" in cuts:
+            model.set_submodule(name, base.read_experts(name, cuts, dtype).to(device_of(name)))
+    for name, cut in cuts.items():
+        owner, _, attribute = name.rpartition(".")
+        if is_routed(name):
+            continue
+        if name in base.formats:
+            linear = PackedLinear(base.read_packed(name, cut), dtype).to(device_of(name))
+            linear.bias = model.get_submodule(owner).bias
+            model.set_submodule(owner, linear)
+        else:
+            module, tensor = model.get_submodule(owner), base.read(name, cut=cut)
+            tensor = tensor.to(device_of(name), base.dtype_of(name, dtype))
+            is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
+            setattr(module, attribute, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+            if isinstance(module, nn.Linear) and attribute == "weight":
+                module.out_features, module.in_features = tensor.shape
     if base.config.tie_word_embeddings:
         model.lm_head.weight = model.model.embed_tokens.weight
-    # The frequencies are computed, not stored, so they are still on the meta device.
-    model.model.rotary_emb = type(model.model.rotary_emb)(base.config).to(model.model.embed_tokens.weight.device)
+        model.lm_head.out_features = len(model.lm_head.weight)
     model.config.dtype = dtype
     use_sparse_core(model)
     return model.requires_grad_(False).eval()
 
 
+def _compute_buffers(model: Any, device: Any) -> None:
+    """Those that no checkpoint stores, such as the rotary frequencies."""
+    for name, module in model.named_modules():
+        if computed := module._non_persistent_buffers_set:
+            for key in computed:
+                setattr(module, key, torch.full_like(getattr(module, key), torch.nan, device="cpu"))
+            model._init_weights(module)
+            for key in computed:
+                if (buffer := getattr(module, key)).isnan().any():
+                    raise CheckFailed(f"transformers gave {name}.{key} no value: this is a bug in nibble")
+                setattr(module, key, buffer.to(device))
+
+
 def attach_adapter(model: nn.Module, adapter: Adapter) -> None:
+    modules = dict(model.named_modules())
     for name, lora in adapter.loras.items():
-        parent_name, _, child = name.rpartition(".")
-        parent = model.get_submodule(parent_name)
-        lora.to(next(iter(parent.state_dict().values())).device)
-        if isinstance(parent, RoutedExperts):
-            parent.attach(child, lora)
-        else:  # It stays an nn.Linear under its own name, for other libraries to find.
-            linear = parent.get_submodule(child)
-            linear.lora = lora
-            if not isinstance(linear, CpuLinear):
-                linear.register_forward_hook(_add_lora)
+        lora.to(next(iter(_owner(modules, name).state_dict().values())).device)
+    _place(modules, adapter.loras)
 
 
-def _add_lora(linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    return output + linear.lora(inputs[0])
+@contextmanager
+def swapped(modules: Mapping[str, nn.Module], attached: Adapter, other: Adapter) -> Iterator[None]:
+    """The model computes with `other`, whose ranks and targets may differ. `modules` are by transformers' names."""
+    try:
+        _place(modules, dict.fromkeys(attached.loras) | other.loras)
+        yield
+    finally:
+        _place(modules, dict.fromkeys(other.loras))
+        _place(modules, attached.loras)
+
+
+def _place(modules: Mapping[str, nn.Module], loras: Mapping[str, Lora | None]) -> None:
+    for name, lora in loras.items():
+        if isinstance(owner := _owner(modules, name), RoutedExperts):
+            owner.attach(name.rpartition(".")[2], lora)
+        else:
+            set_lora(owner, lora)
+
+
+def _owner(modules: Mapping[str, nn.Module], name: str) -> nn.Module:
+    return modules[name.rpartition(".")[0] if is_routed(name) else name]

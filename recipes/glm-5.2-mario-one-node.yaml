@@ -40,6 +40,6 @@ rollout:
   history: all
   routing_replay: true  # In bf16, near ties send a token to other experts in the trainer than in SGLang.
   sglang:
-    concurrency: 14  # The KV cache holds 14 episodes of half the budget. More would evict each other's prefixes.
+    concurrency: 12  # The KV cache holds 12 episodes of half the budget. More would evict each other's prefixes.
 plan:
   gpu: B200

@@ -8,8 +8,8 @@ model:
 env:
   id: nibble/Prompts-v0
   args:
-    data: pkg://recipes/arithmetic/train.jsonl
-    reward: recipes.arithmetic:reward
+    data: pkg://nibble/recipes/arithmetic/train.jsonl
+    reward: nibble.recipes.arithmetic:reward
 chat:
   system: Reply with only a number.
 dapo:
@@ -22,8 +22,6 @@ eval:
   episodes: 200  # Each held-out prompt once.
   at_start: true
   args:
-    data: pkg://recipes/arithmetic/test.jsonl
-trainer:
-  recompute: false
+    data: pkg://nibble/recipes/arithmetic/test.jsonl
 rollout:
   max_tokens: 6  # Three digits, a full stop, and the end of the turn.

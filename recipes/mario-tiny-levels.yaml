@@ -25,7 +25,5 @@ eval:
   args:
     level: [2-1, 5-2, 6-1, 7-1]
     start_delay: 60
-trainer:
-  recompute: false  # The model is too small to need it.
 rollout:
   max_tokens: 1  # Each of Mario's actions is one token.

@@ -19,7 +19,5 @@ dapo:
   groups: 4
   group_size: 16
   target: {metric: env/is_success, value: 0.92, steps: 3}
-trainer:
-  recompute: false  # The model is too small to need it.
 rollout:
   max_tokens: 1  # Each of Mario's actions is one token.

@@ -1,32 +1,44 @@
-"""The recipe's `env`, `chat` and `rollout` sections, and the keys of `dapo` that shape sampling."""
+"""The recipe's `env` and `rollout` sections, and the keys of `dapo` that shape sampling."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, NonNegativeInt, model_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
-from policy.settings import Section
+from nibble.core.scalars import LARGEST
+from nibble.core.section import Section
+from nibble.rollout.engines.interface import CACHE_GB, LARGEST_SUPPORT, Sampling
+from nibble.rollout.engines.kinds import ENGINES, EngineKind, EngineName
 
 API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "NIBBLE_SGLANG_API_KEY", "NIBBLE_SGLANG_ADMIN_KEY"
 _KEY_FLAGS = ("--api-key", "--admin-api-key")
 MAX_DROPPED = 0.5
+MOST_EPISODES = 2**20
+"""That are played at once. The driver holds them all."""
 _FULL_REPLIES = 4096  # In an episode, by default. Ten times Mario's longest.
 
 
 class EnvSettings(Section):
-    id: str = Field(min_length=1)
-    """A Gymnasium id, or `path/to/file.py:ClassName`. Only SFT from `sft.data` runs without one."""
+    id: str = ""
+    """A Gymnasium id, or `path/to/file.py:ClassName`. Only an agent, or SFT from `sft.data`, runs without one."""
+    agent: str | None = Field(default=None, min_length=1)
+    """`path/to/file.py:function` or `module:function`. It plays each row of `env.args.data` through OpenAI's API."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the environment's constructor."""
+    """Passed to the environment's constructor, or to the agent."""
     timeout: float = Field(default=600, gt=0, le=1e9)
-    """Seconds that one call to the environment may take, after which its episode is dropped."""
+    """Seconds that one call to the environment may take, after which its process is killed."""
+    failure_reward: float | None = Field(default=None, ge=-LARGEST, le=LARGEST)
+    """For an episode whose environment fails on a reply. null is the lower of 0 and the lowest reward beside it."""
+    workers: int = Field(default=256, ge=1, le=4096)
+    """The most processes for your code, in each rollout actor. Together they keep to a quarter of the RAM."""
 
-
-class ChatSettings(Section):
-    system: str | None = Field(default=None, min_length=1)
-    """The system prompt. An environment's own follows it, and an SFT row's own replaces it."""
-    options: dict[str, Any] = Field(default_factory=dict)
-    """Variables for the chat template. `enable_thinking` is false unless it is set here."""
+    @model_validator(mode="after")
+    def _names_one_thing_to_play(self) -> Self:
+        if self.id and self.agent:
+            raise ValueError("an agent is its own environment: remove env.id or env.agent")
+        if not (self.id or self.agent):
+            raise ValueError("there is nothing to play: set env.id, or env.agent")
+        return self
 
 
 class OverlongSettings(Section):
@@ -74,21 +86,27 @@ class SglangSettings(Section):
 
 
 class RolloutSettings(Section):
-    engine: Literal["embedded", "sglang"] = "embedded"
+    engine: EngineName = "embedded"
     """`embedded` runs in the rollout actor, with the whole model on one device."""
     gpus: int = Field(default=1, ge=1, le=64)
     """Of each engine. The embedded engine has one."""
-    replicas: int = Field(default=1, ge=1)
+    replicas: int = Field(default=1, ge=1, le=4096)
     """Rollout actors, each with its own engine."""
     temperature: float = Field(default=1.0, gt=0)
-    """Of sampling, in training and in evaluation."""
+    """Of sampling in training, and in evaluation unless `eval.temperature` is set."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that together have this much, and 4096 at most. The trainer does likewise."""
+    top_k: int | None = Field(default=None, ge=2, le=LARGEST_SUPPORT)
+    """Sample among at most this many tokens."""
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """A reply ends with the first of these strings in its answer."""
     max_tokens: int = Field(default=256, ge=1)
     """The longest reply in one turn."""
     max_episode_tokens: int | None = Field(default=None, ge=1)
     """The most sampled tokens in an episode. null is 4096 times `max_tokens`."""
     overlong: OverlongSettings | None = None
     max_dropped: float = Field(default=MAX_DROPPED, ge=0, le=1)
-    """The share of the episodes of a step, an evaluation or the teacher that may be dropped. More stop the run."""
+    """The share of the episodes of a step, an evaluation or the teacher that may fail. More stop the run."""
     history: NonNegativeInt | Literal["all"] = 0
     """How many past turns the prompt shows, or `all`."""
     overlap: bool = False
@@ -100,6 +118,8 @@ class RolloutSettings(Section):
 
     null is 0.3 if either computes in bf16, and otherwise 0.02.
     """
+    cache_gb: float = Field(default=CACHE_GB, gt=0, le=1e6)
+    """How much of its prompts and past turns the embedded engine keeps. What does not fit is computed again."""
     colocate: bool = False
     """SGLang runs on the trainer's GPUs, and gives back its KV cache while the trainer steps."""
     restarts: int = Field(default=3, ge=0)
@@ -107,12 +127,29 @@ class RolloutSettings(Section):
     sglang: SglangSettings = SglangSettings()
 
     @property
+    def kind(self) -> EngineKind:
+        return ENGINES[self.engine]
+
+    @property
     def launches_servers(self) -> bool:
-        return self.engine == "sglang" and not self.sglang.urls
+        return self.kind.has_server and not self.sglang.urls
+
+    @property
+    def attaches_servers(self) -> bool:
+        """Whether the engines are servers that the user runs."""
+        return self.kind.has_server and bool(self.sglang.urls)
+
+    @property
+    def concurrency(self) -> int:
+        """How many calls one replica may be playing at once."""
+        return self.sglang.concurrency if self.kind.batches_continuously else 1
 
     @property
     def episode_tokens(self) -> int:
         return self.max_episode_tokens or _FULL_REPLIES * self.max_tokens
+
+    def sampling(self, stop_ids: frozenset[int]) -> Sampling:
+        return Sampling(self.temperature, self.max_tokens, stop_ids, self.top_p, self.top_k)
 
     def overlong_penalty(self, length: int) -> float:
         """Of a reply of `length` tokens."""
@@ -120,15 +157,15 @@ class RolloutSettings(Section):
             return 0.0
         return self.overlong.scale * max(length - self.max_tokens + self.overlong.tokens, 0) / self.overlong.tokens
 
-    @model_validator(mode="before")
+    @field_validator("stop")
     @classmethod
-    def _samples_the_whole_distribution(cls, keys: Any) -> Any:
-        if isinstance(keys, dict) and (cuts := {"top_p", "top_k", "min_p"} & keys.keys()):
+    def _has_real_newlines(cls, stop: tuple[str, ...]) -> tuple[str, ...]:
+        if any(re.search(r"\\n(?![a-z])", text) for text in stop):  # LaTeX's \newpage is meant as it is.
             raise ValueError(
-                f"{min(cuts)} would sample from another distribution than the one in DAPO's ratio: "
-                "remove it, and lower rollout.temperature instead"
+                "a string has a backslash and an n, and not a newline: put it in double quotes, "
+                r"""and in a shell put single ones around it all, as 'rollout.stop=["\n"]'"""
             )
-        return keys
+        return stop
 
     @model_validator(mode="after")
     def _options_go_together(self) -> Self:
@@ -136,12 +173,8 @@ class RolloutSettings(Section):
             raise ValueError("colocate is for servers that nibble launches: set rollout.engine=sglang with no urls")
         if self.colocate and self.overlap:
             raise ValueError("a colocated engine has no KV cache while the trainer steps: turn off colocate or overlap")
-        if self.engine == "sglang" and (count := len(self.sglang.urls)) not in (0, self.replicas):
+        if self.attaches_servers and (count := len(self.sglang.urls)) != self.replicas:
             raise ValueError(f"each replica takes one of rollout.sglang.urls: set rollout.replicas={count}")
-        return self
-
-    @model_validator(mode="after")
-    def _caps_fit_a_reply(self) -> Self:
         if self.episode_tokens < self.max_tokens:
             raise ValueError(
                 f"max_episode_tokens is {self.episode_tokens}, which leaves no room for one reply of "
@@ -152,12 +185,10 @@ class RolloutSettings(Section):
                 f"overlong.tokens is {self.overlong.tokens} and max_tokens is {self.max_tokens}, so every reply would "
                 "be overlong: make it less than rollout.max_tokens, or set rollout.overlong=null"
             )
-        return self
-
-    @model_validator(mode="after")
-    def _embedded_has_one_gpu(self) -> Self:
-        if self.engine == "embedded" and self.gpus > 1:
-            raise ValueError("the embedded engine uses one GPU: set rollout.gpus=1, and raise rollout.replicas instead")
+        if self.gpus > 1 and not self.kind.has_server:
+            raise ValueError(
+                f"the {self.kind.title} engine uses one GPU: set rollout.gpus=1, and raise rollout.replicas instead"
+            )
         return self
 
 
@@ -167,8 +198,17 @@ class GroupSettings(Section):
     group_size: int = Field(default=16, ge=2)
     """Episodes in a group. They start from the same `reset(seed=...)`."""
     dynamic_sampling: bool = True
-    """Replace groups whose rewards are all equal, as they teach nothing."""
+    """Replace groups whose rewards are all equal, as they teach nothing. With `dapo.teacher` they do, and stay."""
     max_rounds: int = Field(default=10, ge=1)
     """The most rounds of drawing in a step."""
     draw_ahead: int = Field(default=1, ge=0)
     """With SGLang, spare groups that are played before they are known to be needed. They change only the time."""
+
+    @model_validator(mode="after")
+    def _fits_the_driver(self) -> Self:
+        if (episodes := self.groups * self.group_size) > MOST_EPISODES:
+            raise ValueError(
+                f"a step would hold {episodes:,} episodes, and the limit is {MOST_EPISODES:,}: "
+                "lower dapo.groups or dapo.group_size"
+            )
+        return self

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rl.process import prepare_model_process
+from nibble.rl.cluster.process import prepare_model_process
 
 # The only variables that a test inherits: how to run programs, how to download, and what the hardware needs.
 KEPT_VARIABLES = (
@@ -18,6 +18,11 @@ KEPT_VARIABLES = (
     *("NUMBA_CPU_*", "NUMBA_CACHE_DIR"),
 )
 KEPT_FOLDERS = (".config/pip", ".config/uv", ".docker/cli-plugins")
+# A worker takes a whole file at a time. The long ones go first, so that the workers end together.
+LONGEST_FIRST = (
+    *("test_sglang_runs", "test_granite", "test_resume", "test_cluster", "test_install", "test_sglang_sync"),
+    *("test_ray_ranks", "test_parallel", "test_reward_guard", "test_pretended_gpu", "test_triton", "test_kills"),
+)
 
 prepare_model_process(use_gpu=bool(os.environ.get("NIBBLE_TEST_GPU")))  # Set by `make test-gpu`.
 
@@ -36,6 +41,11 @@ def pytest_configure(config):
             del os.environ[name]
     os.environ.update(HOME=str(home), XDG_CACHE_HOME=str(home / ".cache"), GIT_CONFIG_NOSYSTEM="1")
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def pytest_runtest_setup(item):
@@ -60,6 +70,6 @@ def _empty_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def oracle(tmp_path_factory):
-    from tests.oracle import Oracle
+    from tests.support.models.oracle import Oracle
 
     return Oracle(tmp_path_factory.mktemp("oracle"))

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from policy.errors import InputError
-from policy.messages import Ids, Sample
+from nibble.core.errors import InputError
+from nibble.core.messages import Ids, Sample
 
 MIN_SHARED = 16  # Tokens. A shorter span would cost attention more than it saves the rest.
 
@@ -34,8 +34,27 @@ class Pack:
     target_ids: Tensor
     target_order: Tensor
     """`[targets]`: each target's place among all targets of the samples, in the order given."""
+    supports: tuple[bytes, ...]
+    """For each target, the int32 ids that it is normalized over. Empty if that is all of them."""
     routes: tuple[bytes, ...]
     """Of each span but the padding."""
+    budgeted: int
+    """Its tokens as the budget counts them."""
+
+    def stripe(self, index: int, count: int) -> "Pack":
+        """With every `count`-th token from `index` on, and the targets they predict. Spans and routes stay whole."""
+        predictors = self.rows[self.target_rows]
+        is_own = predictors % count == index
+        rows, target_rows = (predictors[is_own] // count).unique(return_inverse=True)
+        return replace(
+            self,
+            ids=self.ids[index::count].contiguous(),
+            rows=rows,
+            target_rows=target_rows,
+            target_ids=self.target_ids[is_own],
+            target_order=self.target_order[is_own],
+            supports=tuple(itertools.compress(self.supports, is_own.tolist())),
+        )
 
     def to(self, device: torch.device) -> "Pack":
         moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
@@ -151,4 +170,7 @@ def _make_pack(readers: _Readers, multiple: int) -> Pack:
     predictors, target_ids, target_order = torch.tensor(sorted(targets), dtype=torch.long).view(-1, 3).T.contiguous()
     rows, target_rows = predictors.unique(return_inverse=True)
     ids, routes = torch.tensor(tokens + [0] * padding), tuple(span.tokens.routes for span in spans)
-    return Pack(ids, lengths, parents, counts, rows, target_rows, target_ids, target_order, routes)
+    kept = {first + i: own for samples in samples_of for one, first in samples for i, own in enumerate(one.supports)}
+    supports = tuple(kept[order] for order in target_order.tolist()) if kept else ()
+    size = sum(map(len, paths))
+    return Pack(ids, lengths, parents, counts, rows, target_rows, target_ids, target_order, supports, routes, size)

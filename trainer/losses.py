@@ -1,67 +1,35 @@
-"""The objectives of SFT and DAPO, token by token."""
+"""From a recipe's `dapo` section to its loss."""
 
-from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from policy.messages import Sample
-from trainer.settings import DapoUpdateSettings
-
-MAX_LOG_RATIO = 20.0
-DUAL_CLIP = 10.0
-MAX_IMPORTANCE_WEIGHT = 2.0
+from nibble.trainer import objectives
+from nibble.trainer.objectives import Distilled, Importance, Loss, OverEpisodes, PolicyLoss
+from nibble.trainer.settings import DapoUpdateSettings
+from nibble.trainer.user_loss import UserLoss
 
 
-class Objective:
-    """Cross-entropy, unless a subclass says otherwise."""
-
-    needs_entropy = False
-    sees_samples_first = True
-    """Whether this is the step's first pass over its samples, in which their routes are compared with ours."""
-
-    def __call__(self, targets: Tensor, logprobs: Tensor, entropies: Tensor) -> Tensor:
-        """For the targets with these places in the batch, `[targets, 2]`: the loss, and 1 where a clip cut it."""
-        return torch.stack([-logprobs, torch.zeros_like(logprobs)], dim=1)
+def loss_of(dapo: DapoUpdateSettings, max_tokens: int) -> Loss:
+    """`max_tokens` is the longest reply, which is Dr. GRPO's constant length."""
+    loss = _policy_loss(dapo, max_tokens)
+    if dapo.teacher:
+        loss = Distilled(loss, dapo.teacher.weight, dapo.teacher.reward_weight)
+    return OverEpisodes(loss) if dapo.has_own_loss or dapo.loss == "gspo" else loss
 
 
-CROSS_ENTROPY = Objective()
-
-
-def dapo_loss(
-    logprobs: Tensor,
-    old_logprobs: Tensor,
-    engine_logprobs: Tensor,
-    advantages: Tensor,
-    clip_low: float,
-    clip_high: float,
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether the ratio's clip cut off its gradient.
-
-    `old_logprobs` are the trainer's own, from before the step's first update. The engine's differ from them by
-    rounding, which a truncated importance weight corrects.
-    """
-    ratio = (logprobs - old_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
-    plain = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
-    loss = torch.where(clipped > plain, clipped, plain)
-    loss = torch.where(advantages < 0, loss.minimum(-advantages * DUAL_CLIP), loss)
-    weight = (old_logprobs - engine_logprobs).exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
-    return weight * loss, clipped > plain
-
-
-class DapoObjective(Objective):
-    """The objective of one update. The step's first needs no `old_logprobs`, as they are the ones that it computes."""
-
-    def __init__(self, samples: Sequence[Sample], old_logprobs: Tensor | None, settings: DapoUpdateSettings) -> None:
-        engine_logprobs = torch.tensor([logprob for sample in samples for logprob in sample.engine_logprobs])
-        advantages = torch.tensor([sample.advantage for sample in samples for _ in sample.targets])
-        self._per_target = torch.stack([engine_logprobs, advantages, *([] if old_logprobs is None else [old_logprobs])])
-        self._settings = settings
-        self.needs_entropy, self.sees_samples_first = bool(settings.entropy), old_logprobs is None
-
-    def __call__(self, targets: Tensor, logprobs: Tensor, entropies: Tensor) -> Tensor:
-        engine, advantages, *old = self._per_target.to(targets.device)[:, targets]
-        clips = self._settings.clip_low, self._settings.clip_high
-        loss, is_clipped = dapo_loss(logprobs, old[0] if old else logprobs.detach(), engine, advantages, *clips)
-        return torch.stack([loss - self._settings.entropy * entropies, is_clipped], dim=1)
+def _policy_loss(dapo: DapoUpdateSettings, max_tokens: int) -> Loss:
+    if dapo.has_own_loss:
+        return PolicyLoss(UserLoss(dapo.loss), kl=dapo.kl, entropy=dapo.entropy)
+    importance = Importance(dapo.importance_low, dapo.importance_high, masks=dapo.importance == "mask")
+    loss = partial(PolicyLoss, importance=importance, kl=dapo.kl, entropy=dapo.entropy)
+    clips: dict[str, Any] = {"low": dapo.clip_low, "high": dapo.clip_high}
+    gspo = objectives.gspo_token if dapo.teacher or dapo.discount is not None else objectives.gspo
+    losses: dict[str, Loss] = {
+        "dapo": loss(partial(objectives.dapo, **clips)),
+        "grpo": loss(partial(objectives.clipped_ratio, **clips), over="episodes"),
+        "dr_grpo": loss(partial(objectives.clipped_ratio, **clips), over=max_tokens),
+        "gspo": loss(partial(gspo, **clips), over="episodes"),
+        "cispo": loss(partial(objectives.cispo, **clips)),
+        "sapo": loss(objectives.sapo, over="episodes"),
+    }
+    return losses[dapo.loss]

@@ -1,19 +1,22 @@
 """Megatron's distributed mixed-precision AdamW, with its state under the adapter's names."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 from torch import Tensor
 
-from policy.adapter import Adapter
-from policy.errors import Collapsed, InputError
-from trainer import megatron_patches
-from trainer.gathering import Pieces
-from trainer.process_group import sum_over_ranks
-from trainer.replicas import is_first_copy
-from trainer.settings import StageSettings
+from nibble.core.errors import Collapsed, InputError
+from nibble.policy.cuts import shape_of
+from nibble.policy.lora.adapter import Adapter
+from nibble.trainer.parallel import megatron_patches
+from nibble.trainer.parallel.process_group import sum_over_ranks
+from nibble.trainer.parallel.replicas import is_first_copy
+from nibble.trainer.settings import StageSettings
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 STATE = ("master", *_MOMENTS)
@@ -36,8 +39,14 @@ class Optimizer:
             params_dtype=adapter.dtype,
             use_distributed_optimizer=True,
         )
+        frozen = {factor for name, factor in adapter.parameters().items() if name in adapter.frozen}
+        undecayed: Any = {ParamKey(predicate=ParamPredicate("frozen", lambda one: one in frozen)): {"wd_mult": 0.0}}
         with megatron_patches.cuda_type_names():
-            self._megatron = get_megatron_optimizer(config, [model], use_gloo_process_groups=False)
+            self._megatron = get_megatron_optimizer(config, [model], undecayed, use_gloo_process_groups=False)
+        for group in self._megatron.param_groups:  # Megatron leaves this to its scheduler.
+            group["weight_decay"] = settings.weight_decay * group["wd_mult"]
+            if device.type == "cpu":  # torch's default there makes several passes over each tensor.
+                group["fused"] = True
         self._adapter, self._device, self.steps = adapter, device, 0
         self._owned: dict[str, tuple[slice, dict[str, Tensor]]] = {}
         for chained in self._megatron.chained_optimizers:
@@ -61,8 +70,30 @@ class Optimizer:
         self.steps += 1
         return float(norm)
 
-    def pieces(self, kind: str) -> Pieces:
-        """Of `weight`, `gradient`, or one of `STATE`."""
+    def gathered(self, kind: str) -> Iterator[dict[str, Tensor]]:
+        """A layer at a time, the whole of each factor's `weight`, `gradient`, or one of `STATE`.
+
+        Every rank must run through it, and only rank 0 is given anything: tensors on the CPU.
+        """
+        adapter, pieces = self._adapter, self._pieces(kind)
+        dtype = adapter.dtype if kind == "weight" else torch.float32
+        for names in adapter.names_by_layer():
+            sizes = [math.prod(adapter.shapes[name]) for name in names]
+            buffer = torch.zeros(sum(sizes), dtype=dtype, device=self._device)
+            for name, flat in zip(names, buffer.split(sizes), strict=True):
+                if name in pieces:
+                    span, values = pieces[name]
+                    part = flat.new_zeros(shape_of(adapter.cuts[name]))
+                    part.view(-1)[span] = values
+                    flat.view(adapter.shapes[name])[adapter.cuts[name]] = part
+            if dist.get_world_size() > 1:  # As integers, since adding 0.0 would change the bits of -0.0.
+                dist.reduce(buffer.view(torch.uint8), 0)
+            if dist.get_rank() == 0:
+                flats = zip(names, buffer.cpu().split(sizes), strict=True)
+                yield {name: flat.view(adapter.shapes[name]) for name, flat in flats}
+
+    def _pieces(self, kind: str) -> dict[str, tuple[slice, Tensor]]:
+        """By factor: a range of this rank's flattened part, and the values there. Each weight is on one rank only."""
         factors: dict[str, Any] = self._adapter.parameters()
         found = {}
         for name, (span, state) in self._owned.items():
@@ -73,7 +104,7 @@ class Optimizer:
 
     def squared_norms(self, kind: str) -> dict[str, float]:
         """Of each whole factor. All ranks get the same."""
-        pieces, zero = self.pieces(kind), torch.zeros((), dtype=torch.float64, device=self._device)
+        pieces, zero = self._pieces(kind), torch.zeros((), dtype=torch.float64, device=self._device)
         own = [
             torch.linalg.vector_norm(pieces[name][1], dtype=torch.float64) if name in pieces else zero
             for name in self._adapter.shapes

@@ -17,9 +17,14 @@ _DYING, _ENTERING_PIPE = (6, 11), (2, _PIPE_DOWN)
 _LONGEST_PIPE = 1000  # Frames.
 
 
+def x_of(page: int, offset: int) -> int:
+    """A wrong path in a maze sends everything back four pages, which can be to before the first."""
+    return _signed(page) * 256 + offset
+
+
 def position(ram: Any) -> tuple[int, int]:
     """In pixels: x from the area's start, y down from the top of the screen."""
-    return ram[0x6D] * 256 + ram[0x86], (ram[0xB5] - 1) * 256 + ram[0xCE]
+    return x_of(ram[0x6D], ram[0x86]), (ram[0xB5] - 1) * 256 + ram[0xCE]
 
 
 def velocity(ram: Any) -> tuple[int, int]:
@@ -33,7 +38,7 @@ def area(ram: Any) -> Area:
 
 
 def screen_left(ram: Any) -> int:
-    return ram[0x71A] * 256 + ram[0x71C]
+    return x_of(ram[0x71A], ram[0x71C])
 
 
 def is_on_ground(ram: Any) -> bool:

@@ -1,6 +1,7 @@
 """The Gymnasium environment."""
 
 import functools
+import multiprocessing
 import string
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +10,14 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Text
 
-from envs.mario.console import Console
-from envs.mario.levels import parse_levels
-from envs.mario.presses import ACTIONS, PRESSES, read_presses, read_word, write_presses
-from envs.mario.progress import Progress
-from envs.mario.search import search
-from envs.mario.snapshots import CachedGame, start_of
-from envs.mario.teacher import scripted_action
-from envs.mario.text_map import RULES
+from nibble.envs.mario.console import Console
+from nibble.envs.mario.levels import parse_levels
+from nibble.envs.mario.presses import ACTIONS, PRESSES, read_presses, read_word, write_presses
+from nibble.envs.mario.progress import Progress
+from nibble.envs.mario.search import search
+from nibble.envs.mario.snapshots import CachedGame, start_of
+from nibble.envs.mario.teacher import scripted_action
+from nibble.envs.mario.text_map import RULES
 
 MAX_START_DELAY = 120  # Frames. No level can kill Mario so soon.
 _TEACHER_PRESSES = 4  # Five tiles at a run: a reply stays within the map that prompted it.
@@ -32,7 +33,7 @@ class MarioEnv(gymnasium.Env[str, str]):
     def __init__(
         self,
         level: str | Sequence[str] = "1-1",
-        snapshots: int = 4000,
+        snapshots: int | None = None,
         render_mode: str | None = None,
         view: str = "words",
         teacher: str = "scripted",
@@ -43,6 +44,8 @@ class MarioEnv(gymnasium.Env[str, str]):
         self._levels = parse_levels(level)
         _check_choice("view", view, "words", "map")
         _check_choice("teacher", teacher, "scripted", "search")
+        if snapshots is None:  # Within a user's environment, each instance may have a process, and so a cache.
+            snapshots = 100 if multiprocessing.parent_process() else 4000
         _check_count("snapshots", snapshots, 1)
         _check_count("search_tries", search_tries, 1)
         _check_count("start_delay", start_delay, 0, MAX_START_DELAY)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from envs.mario.console import Area
+from nibble.envs.mario.console import Area
 
 # For each world, the column of each level's flagpole, axe or exit pipe, as the game's level data has it.
 _LAST_COLUMNS = (

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 
-from envs.mario.console import DOWN, LEFT, RIGHT, A, B
+from nibble.envs.mario.console import DOWN, LEFT, RIGHT, A, B
 
 ACTIONS = {"run": RIGHT | B, "jump": RIGHT | B | A, "walk": RIGHT, "wait": 0, "left": LEFT}
 """Those of the ten-word view."""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from envs.mario.console import Area, Ending
-from envs.mario.levels import Level
+from nibble.envs.mario.console import Area, Ending
+from nibble.envs.mario.levels import Level
 
 MAX_TURNS, MAX_IDLE_TURNS = 400, 12
 _FLAG_BONUS = 0.5

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from envs.mario.console import is_in_water
+from nibble.envs.mario.console import is_in_water, x_of
 
 TILE, ROWS, STATUS_BAR = 16, 13, 32
 PASSABLE = {0x00, 0x24, 0x25, 0x26, 0x5F, 0x60, 0xC2, 0xC3}  # Air, the flagpole, vines, hidden blocks and coins.
@@ -49,7 +49,7 @@ def things(ram: Any) -> Iterator[Thing]:
 
 def _in_slot(ram: Any, slot: int) -> list[Thing]:
     kind = ram[0x16 + slot]
-    x, y = ram[0x6E + slot] * 256 + ram[0x87 + slot], (ram[0xB6 + slot] - 1) * 256 + ram[0xCF + slot]
+    x, y = x_of(ram[0x6E + slot], ram[0x87 + slot]), (ram[0xB6 + slot] - 1) * 256 + ram[0xCF + slot]
     if kind in _FIRE_BARS:
         angle = ram[0xA0 + slot] * math.tau / 32  # Clockwise from upright.
         radii = range(0, 8 * (12 if kind == _LONG_FIRE_BAR else 6), 8)

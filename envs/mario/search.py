@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 
-from envs.mario.console import WATER
-from envs.mario.presses import PRESSES
-from envs.mario.progress import Progress
-from envs.mario.snapshots import CachedGame, Outcome
+from nibble.envs.mario.console import WATER
+from nibble.envs.mario.presses import PRESSES
+from nibble.envs.mario.progress import Progress
+from nibble.envs.mario.snapshots import CachedGame, Outcome
 
 _REGION = 32  # Pixels, both ways.
 _PIXELS_PER_TRY = 6

@@ -9,10 +9,10 @@ import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from envs.mario.console import A, Area, Console, Ending, area, ending, position, velocity
-from envs.mario.levels import Level
-from envs.mario.text_map import draw
-from envs.mario.view import View, look
+from nibble.envs.mario.console import A, Area, Console, Ending, area, ending, position, velocity
+from nibble.envs.mario.levels import Level
+from nibble.envs.mario.text_map import draw
+from nibble.envs.mario.view import View, look
 
 _OUTCOMES_PER_SNAPSHOT = 25  # A snapshot takes 259 KB, and an outcome about 1 KB.
 _LOCKS = 251

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from envs.mario.view import View
+from nibble.envs.mario.view import View
 
 
 def scripted_action(view: View, random: np.random.Generator) -> str:

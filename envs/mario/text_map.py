@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from envs.mario.console import is_in_water, is_on_ground, position, screen_left, velocity
-from envs.mario.presses import MAX_PRESSES
-from envs.mario.progress import MAX_IDLE_TURNS
-from envs.mario.scene import PASSABLE, ROWS, STATUS_BAR, TILE, Kind, things, tile
+from nibble.envs.mario.console import is_in_water, is_on_ground, position, screen_left, velocity
+from nibble.envs.mario.presses import MAX_PRESSES
+from nibble.envs.mario.progress import MAX_IDLE_TURNS
+from nibble.envs.mario.scene import PASSABLE, ROWS, STATUS_BAR, TILE, Kind, things, tile
 
 WIDTH, _BEHIND = 13, 3
 _LOADED = 20  # Columns from the screen's left edge that memory always holds.

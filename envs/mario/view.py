@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from envs.mario.console import is_on_ground, position, screen_left, velocity
-from envs.mario.scene import PASSABLE, ROWS, STATUS_BAR, TILE, is_beaten, tile
+from nibble.envs.mario.console import is_on_ground, position, screen_left, velocity, x_of
+from nibble.envs.mario.scene import PASSABLE, ROWS, STATUS_BAR, TILE, is_beaten, tile
 
 _SIGHT = 7  # Tiles.
 _GROUND_ROW = 10
@@ -71,7 +71,7 @@ def _foes_ahead(ram: Any, x: int, y: int) -> list[tuple[int, str]]:
     offsets = []
     for slot in range(5):
         is_enemy = ram[0x0F + slot] and ram[0x16 + slot] < 0x24  # Higher kinds are lifts, flags and the like.
-        ahead = ram[0x6E + slot] * 256 + ram[0x87 + slot] - x
+        ahead = x_of(ram[0x6E + slot], ram[0x87 + slot]) - x
         if is_enemy and not is_beaten(ram, slot) and -TILE // 2 <= ahead < (_SIGHT + 1) * TILE:
             offsets.append((ahead, ram[0xCF + slot] - 8 - y))
     return [

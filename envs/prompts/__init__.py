@@ -1,1 +1,1 @@
-"""One-turn episodes from a JSONL file of prompts, scored by a Python function."""
+"""Episodes from a table of prompts, with tools if there are any, scored by Python functions."""

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from policy.kernels.plain import integers_on
+from nibble.policy.kernels.plain import integers_on
 
 _ALIGNMENT_BYTES = 16  # Of each operand's address, and of its rows.
 _ALIGNMENT = _ALIGNMENT_BYTES // 2
@@ -24,7 +24,8 @@ def grouped_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
         return F.linear(x, weights[0])
     more_out, more_in = -n_out % _ALIGNMENT, -n_in % _ALIGNMENT
     if more_out or more_in:
-        return grouped_linear(F.pad(x, (0, more_in)), F.pad(weights, (0, more_in, 0, more_out)), counts)[:, :n_out]
+        x = F.pad(x, (0, more_in)) if more_in else x  # Padding by nothing would still save a copy of every row.
+        return grouped_linear(x, F.pad(weights, (0, more_in, 0, more_out)), counts)[:, :n_out]
     # Under autocast, a shared factor has already changed the dtype of `x`.
     return _GroupedLinear.apply(_aligned(x), _aligned(weights.to(x.dtype)), counts)
 

@@ -1,5 +1,6 @@
 """Which metrics are drawn, and on what scale."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -8,10 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
-from rl.report.charts import Chart, inline_svg, new_figure
-from rl.report.curves import Curve, draw_curves, is_drawable, look
-from rl.report.stored_run import Points, StoredRun
-from rl.schema import STAGES, Stage
+from nibble.envs.reporting import EnvReport
+from nibble.rl.recipe.schema import STAGES, Stage
+from nibble.rl.report.charts import Chart, inline_svg, new_figure
+from nibble.rl.report.curves import Curve, draw_curves, is_drawable, look
+from nibble.rl.report.stored_run import Points, StoredRun
 
 _KINDS = {
     "attention": "Attention",
@@ -20,19 +22,23 @@ _KINDS = {
     "experts": "Routed experts",
 }
 _WIDE_RANGE = 20
+_OF_A_SET = r"pass@\d+|[^/]+/(?:reward|reward/.+|is_success|pass@\d+)"
+_SHARE = re.compile(r"(is_success|pass@\d+)$")
 
 
 @dataclass(frozen=True)
 class Plot:
     title: str
-    metric: str
+    metric: str | None
     dashed: str | None = None
     scale: Literal["plain", "share", "log"] = "plain"
     stages: tuple[Stage, ...] = STAGES
 
 
 def success_name(runs: Sequence[StoredRun]) -> str:
-    return "Flag rate" if all(run.is_mario for run in runs) else "Success rate"
+    labels = {run.env_report.success_label for run in runs}
+    label = labels.pop() if len(labels) == 1 else EnvReport.success_label
+    return label[:1].upper() + label[1:]
 
 
 def plots(runs: Sequence[StoredRun]) -> dict[str, list[Plot]]:
@@ -41,16 +47,35 @@ def plots(runs: Sequence[StoredRun]) -> dict[str, list[Plot]]:
     return {
         "Learning": [
             Plot("SFT loss", "train/loss", "val/loss", "log", ("sft",)),
+            Plot("Divergence from the teacher", "train/teacher_kl"),
             Plot("Reward", "rollout/raw_reward", "eval/reward"),
             Plot(success_name(runs), "env/is_success", "eval/is_success", "share"),
         ],
+        "Parts of the reward": [
+            Plot(name, f"env/reward/{name}", f"eval/reward/{name}") for name in _named(runs, "(?:env|eval)/reward/(.+)")
+        ],
+        "Evaluation": [
+            Plot(name.replace("/", ": ", 1), None, f"eval/{name}", "share" if _SHARE.search(name) else "plain")
+            for name in _named(runs, rf"eval/(?!reward/)({_OF_A_SET})")
+        ],
         "Health": [
             Plot("Log-probability", "rollout/log_probs"),
+            Plot("Entropy", "train/entropy"),
+            Plot("KL from the reference", "train/kl"),
             Plot("Constant groups", "rollout/constant_groups", "rollout/identical_groups", "share"),
             Plot("Gap between trainer and engine", "train/train_rollout_logprob_abs_diff", scale="log"),
+            Plot("Branches in an episode", "rollout/branches"),
+            Plot("Tool calls in an episode", "rollout/tool_calls"),
+            Plot("Replies with a malformed call", "rollout/malformed_ratio", scale="share"),
         ],
         "Adapter norms": [Plot(title, f"{prefix}/b_norm", f"{prefix}/a_norm") for prefix, title in norms.items()],
     }
+
+
+def _named(runs: Sequence[StoredRun], pattern: str) -> list[str]:
+    """The pattern's group, in each metric that matches it."""
+    metrics = dict.fromkeys(metric for run in runs for row in run.rows for metric in row)
+    return list(dict.fromkeys(found[1] for metric in metrics if (found := re.fullmatch(pattern, metric))))
 
 
 def metric_sections(runs: Sequence[StoredRun]) -> dict[str, list[Chart]]:

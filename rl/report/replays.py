@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from policy.errors import InputError
-from rl.report.stored_episodes import episode_files
-from rl.report.stored_run import StoredRun
+from nibble.core.errors import InputError
+from nibble.rl.report.stored_episodes import episode_files
+from nibble.rl.report.stored_run import StoredRun
 
 MAX_BYTES = 8_000_000
 """Of all the page's GIFs together."""

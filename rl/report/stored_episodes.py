@@ -1,20 +1,14 @@
 """A run's episode files and replays, in the order of training. Those of steps that have no line are left out."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from policy.errors import InputError
-from rl.report.stored_run import StoredRun, number, whole_lines
-from rl.schema import STAGES, Stage
-
-
-@dataclass(frozen=True)
-class StoredTurn:
-    observation: str
-    action: str
-    reward: float
+from nibble.core.errors import InputError
+from nibble.rl.recipe.schema import STAGES, Stage
+from nibble.rl.report.stored_run import StoredRun, number, whole_lines
 
 
 @dataclass(frozen=True)
@@ -24,10 +18,18 @@ class StoredEpisode:
     info: dict[str, float]
     labels: dict[str, str]
     system: str
-    turns: list[StoredTurn]
+    turns: list[dict[str, Any]]
+    """As stored: of a long run's turns, few are ever looked at."""
     stop_reason: str
     failure: str | None
-    """Why it was dropped."""
+    """How its environment failed."""
+    task: dict[str, Any]
+    penalty: float
+    eval_set: str
+    group: int | None
+    trained: bool
+    in_sample: bool
+    """False if its group was stored only for being well paid."""
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,40 @@ class EpisodeFile:
     """Where an evaluation's GIF is, if it has one. None for a step's training episodes."""
 
     @property
+    def is_evaluation(self) -> bool:
+        return self.replay is not None
+
+    @property
+    def dapo_step(self) -> int:
+        """0 is before DAPO."""
+        return self.step if self.stage == "dapo" else 0
+
+    @property
     def moment(self) -> str:
         return f"{self.stage.upper()} step {self.step}" if self.step else "the start"
 
     @property
+    def kind(self) -> str:
+        return "evaluation" if self.is_evaluation else "training"
+
+    @property
     def title(self) -> str:
-        return f"{'evaluation' if self.replay else 'training'} at {self.moment}"
+        return f"{self.kind} at {self.moment}"
+
+    @property
+    def size(self) -> int:
+        with suppress(OSError):  # `read` says what is wrong.
+            return self.path.stat().st_size
+        return 0
 
     def read(self) -> list[StoredEpisode]:
-        try:
+        with self.damage_explained():
             return [_episode(line) for line in whole_lines(self.path)]
+
+    @contextmanager
+    def damage_explained(self) -> Iterator[None]:
+        try:
+            yield
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{self.path} has a line that is no episode ({error!r}): delete that line") from None
 
@@ -78,12 +104,6 @@ def episode_files(run: StoredRun) -> list[EpisodeFile]:
     return files
 
 
-def ranked(episodes: list[StoredEpisode]) -> list[StoredEpisode]:
-    """Those that were not dropped, best first. Of equals the earliest leads, as it is the one that is filmed."""
-    scored = [episode for episode in episodes if episode.failure is None]
-    return sorted(scored, key=lambda episode: math.inf if math.isnan(episode.reward) else -episode.reward)
-
-
 def _episode(line: dict[str, Any]) -> StoredEpisode:
     return StoredEpisode(
         seed=line["seed"],
@@ -91,7 +111,13 @@ def _episode(line: dict[str, Any]) -> StoredEpisode:
         info={name: number(value) for name, value in line["info"].items()},
         labels={name: str(value) for name, value in line.get("labels", {}).items()},
         system=str(line.get("system") or ""),
-        turns=[StoredTurn(str(t["observation"]), str(t["action"]), number(t["reward"])) for t in line["turns"]],
+        turns=line["turns"],
         stop_reason=str(line.get("stop_reason", "")),
-        failure=str(line.get("failure", "")) if line["reward"] is None else None,
+        failure=str(line.get("failure", "")) if "failure" in line or line["reward"] is None else None,
+        task=line.get("task", {}),
+        penalty=number(line.get("penalty") or None),
+        eval_set=str(line.get("set", "")),
+        group=group if type(group := line.get("group")) is int else None,
+        trained=bool(line.get("trained")),
+        in_sample=bool(line.get("in_sample", True)),
     )

@@ -10,11 +10,13 @@ from typing import Any
 
 import yaml
 
-from policy.errors import InputError
-from policy.files import read_versioned
-from rl.run_folder import FORMAT_VERSION
-from rl.schema import STAGES, Stage
-from rl.signs import Row
+from nibble.core.errors import InputError
+from nibble.core.files import read_versioned
+from nibble.envs.reporting import EnvReport, report_of
+from nibble.rl.recipe.masking import masked
+from nibble.rl.recipe.schema import STAGES, Stage
+from nibble.rl.store.run_ids import FORMAT_VERSION
+from nibble.rl.watch.signs import Row
 
 Points = list[tuple[int, float]]
 """Steps and values."""
@@ -53,8 +55,8 @@ class StoredRun:
         return value
 
     @property
-    def is_mario(self) -> bool:
-        return str(self.setting("env.id")).startswith("nibble/Mario")
+    def env_report(self) -> EnvReport:
+        return report_of(str(self.setting("env.id") or ""))
 
 
 def read_runs(run_dirs: Sequence[Path]) -> list[StoredRun]:
@@ -125,10 +127,11 @@ def _read_recipe(path: Path) -> dict[str, Any]:
     except FileNotFoundError:  # The run is still loading its base.
         return {}
     except (OSError, ValueError, yaml.YAMLError) as error:
-        raise InputError(f"cannot read {path} ({error}): restore the file, or delete it") from None
+        cause = getattr(error, "problem", error)  # YAML's whole message quotes the line, which may hold a secret.
+        raise InputError(f"cannot read {path} ({cause}): restore the file, or delete it") from None
     if not isinstance(recipe, dict):
         raise InputError(f"{path} is not a recipe: restore the file, or delete it")
-    return recipe
+    return masked(recipe)
 
 
 def _read_metrics(path: Path) -> list[Row]:

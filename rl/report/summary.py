@@ -2,20 +2,24 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rl.guard import SOLVED_STEPS, UNHEALTHY_STEPS
-from rl.report.curves import is_drawable
-from rl.report.metric_charts import success_name
-from rl.report.stored_run import StoredRun, number, whole_lines
-from rl.report.timing import duration, time_parts
-from rl.schema import STAGES
-from rl.signs import Row
+from nibble.rl.recipe.schema import STAGES
+from nibble.rl.report.curves import is_drawable
+from nibble.rl.report.metric_charts import success_name
+from nibble.rl.report.stored_run import StoredRun, number, whole_lines
+from nibble.rl.report.timing import duration, time_parts
+from nibble.rl.store.changes import without_secrets
+from nibble.rl.watch.guard import SOLVED_STEPS, UNHEALTHY_STEPS
+from nibble.rl.watch.signs import Row
 
 Table = dict[str, list[str]]
 
 _MAX_NUMBERS, _MAX_NAMED, _MAX_RESUMES = 12, 4, 5
+_HEADLINE = re.compile(r"(/reward|pass@\d+)$")
+_SHARE = re.compile(r"(^|/)(is_success|dropped_ratio|pass@\d+)$")
 _ABSENT = object()
 
 
@@ -44,21 +48,19 @@ def notes(run: StoredRun) -> Iterator[str]:
     if steps := last.get(SOLVED_STEPS):
         yield f"Steps in a row with the task learnt and nothing left to compare, at its end: {steps}."
     for row in run.rows:
-        if lost := [name for name, value in row.items() if isinstance(value, float | None) and _is_lost(value)]:
+        numbers = {name: number(value) for name, value in row.items() if isinstance(value, float | None)}
+        if lost := [name for name, value in numbers.items() if not is_drawable(value)]:
             yield f"Not finite, or too large to draw, first at {_moment(row)}: {', '.join(lost[:_MAX_NAMED])}."
             break
     if dropped := [share for _, share in run.points("dapo", "rollout/dropped_ratio") if share > 0]:
         yield f"Steps that dropped episodes: {len(dropped)}. The worst dropped {max(dropped):.0%}."
     for resume in list(whole_lines(run.path / "changes.jsonl"))[-_MAX_RESUMES:]:
-        yield f"Resumed after {_moment(resume)}: {'; '.join(map(str, resume.get('changes', ())))}."
+        changes = (without_secrets(str(change)) for change in resume.get("changes", ()))
+        yield f"Resumed after {_moment(resume)}: {'; '.join(changes)}."
 
 
 def figure(value: float) -> str:
     return f"{value:.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
-
-
-def _is_lost(value: float | None) -> bool:
-    return not is_drawable(number(value))
 
 
 def _moment(row: Row) -> str:
@@ -76,6 +78,7 @@ def _facts(run: StoredRun) -> dict[str, str]:
     for name, points in {
         "SFT loss": run.points("sft", "train/loss"),
         "Validation loss": run.points("sft", "val/loss"),
+        "Divergence from the teacher": run.points("dapo", "train/teacher_kl"),
         "Training reward": run.points("dapo", "rollout/raw_reward"),
     }.items():
         facts[name] = " → ".join(figure(value) for _, value in points[:1] + points[1:][-1:])
@@ -90,9 +93,10 @@ def _evaluations(run: StoredRun, success: str) -> dict[str, str]:
             moments[_moment(row)] = _under("eval/", row)
     moments = {moment: numbers for moment, numbers in moments.items() if numbers}
     cells = {"Evaluated at": " → ".join(moments)}
-    for name in list(dict.fromkeys(name for numbers in moments.values() for name in numbers))[:_MAX_NUMBERS]:
+    names = list(dict.fromkeys(name for numbers in moments.values() for name in numbers))
+    for name in dict.fromkeys(names[:_MAX_NUMBERS] + [name for name in names if _HEADLINE.search(name)]):
         values = [numbers.get(name) for numbers in moments.values()]
-        if name != "dropped_ratio" or any(values):
+        if not name.endswith("dropped_ratio") or any(values):
             heading = success if name == "is_success" else name
             cells[f"Evaluation: {heading.lower()}"] = " → ".join(_evaluated(name, value) for value in values)
     return cells
@@ -101,7 +105,7 @@ def _evaluations(run: StoredRun, success: str) -> dict[str, str]:
 def _evaluated(name: str, value: float | None) -> str:
     if value is None:
         return "none"
-    return f"{value:.0%}" if name in ("is_success", "dropped_ratio") and math.isfinite(value) else figure(value)
+    return f"{value:.0%}" if _SHARE.search(name) and math.isfinite(value) else figure(value)
 
 
 def _under(prefix: str, row: Row) -> dict[str, float]:

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from rl.report.curves import is_drawable
-from rl.report.stored_run import StoredRun
-from rl.schema import STAGES, Stage
+from nibble.rl.recipe.schema import STAGES, Stage
+from nibble.rl.report.curves import is_drawable
+from nibble.rl.report.stored_run import StoredRun
 
 # From Paul Tol's muted scheme, which is safe in colour blindness. The runs' own colours would be taken for runs.
 _COLOURS = ("#332288", "#ddcc77", "#882255", "#88ccee", "#117733", "#bbbbbb")
@@ -28,7 +28,7 @@ def time_parts(run: StoredRun) -> list[Part]:
 
     dapo = {
         "rollouts": total("rollout", "dapo"),
-        "DAPO updates": total("actor_train", "dapo"),
+        "DAPO updates": total("actor_train", "dapo") + total("teacher", "dapo"),
         "sync": total("sync", "dapo"),
     }
     seconds = {

@@ -1,0 +1,1 @@
+"""Users' code: finding a function, describing it as a tool, calling it, and how that fails."""

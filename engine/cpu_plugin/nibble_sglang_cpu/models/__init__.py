@@ -1,1 +1,0 @@
-"""SGLang imports each module of this package, and serves the classes in its `EntryClass`."""

@@ -1,0 +1,1 @@
+"""Finding, reading, quantizing and writing a base."""

@@ -1,0 +1,1 @@
+"""Experts, linears and attention, as trainer and engine both compute them."""

@@ -1,0 +1,1 @@
+"""The adapter, its files, and importing, exporting and merging it."""

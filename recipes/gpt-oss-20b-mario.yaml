@@ -1,0 +1,40 @@
+# gpt-oss-20b learns Mario on one H100. Trainer and SGLang each hold the base, and take turns with the rest.
+run_dir: runs/gpt-oss-20b-mario
+model:
+  base: openai/gpt-oss-20b
+  lora: {rank: 32, alpha: 64, targets: [attention]}  # SGLang has no LoRA for its experts.
+env:
+  id: nibble/Mario-v0
+  args:
+    view: map
+    teacher: search
+    search_noise: 0.1  # A clone of one route would give DAPO nothing to choose among.
+    level: [1-1, 1-2, 1-3, 1-4, 2-3, 2-4, 3-1, 3-2, 4-1, 5-1]
+    start_delay: 60
+sft:
+  teacher_episodes: 80
+  steps: 100
+  batch_size: 128  # A row is one turn.
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 10
+dapo:
+  steps: 350
+  lr: 1.0e-5
+  groups: 4
+  group_size: 16
+eval:
+  every: 25
+  args:
+    level: [3-3, 5-2, 6-1, 7-1]  # Never trained on.
+trainer:
+  token_budget: 16384
+rollout:
+  engine: sglang
+  colocate: true
+  max_tokens: 40  # The channel's header, eight presses, and the end of the turn. SFT teaches it not to think first.
+  history: 2  # Its template rewrites each past reply, so turns would share no sample even with `all`.
+  routing_replay: true  # In bf16, near ties send a token to other experts in the trainer than in SGLang.
+  sglang: {concurrency: 64}
+plan:
+  gpu: H100

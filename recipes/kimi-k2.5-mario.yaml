@@ -1,0 +1,43 @@
+# Kimi K2.5, in its published INT4, learns Mario: a trainer node and an engine node, each of 8 H200s.
+run_dir: runs/kimi-k2.5-mario
+model:
+  base: moonshotai/Kimi-K2.5
+  lora: {rank: 16, alpha: 32, experts: shared_outer}
+env:
+  id: nibble/Mario-v0
+  args:
+    view: map
+    teacher: search
+    search_noise: 0.1  # A clone of one route would give DAPO nothing to choose among.
+    level: [1-1, 1-2, 1-3, 1-4, 2-3, 2-4, 3-1, 3-2, 4-1, 5-1]
+    start_delay: 60
+sft:
+  teacher_episodes: 80
+  steps: 100
+  batch_size: 8  # A row is a whole episode.
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 10
+dapo:
+  steps: 350
+  lr: 1.0e-5
+  groups: 4
+  group_size: 16
+eval:
+  every: 25
+  args:
+    level: [3-3, 5-2, 6-1, 7-1]  # Never trained on.
+trainer:
+  ranks: 8
+  tp: 8
+  ep: 8
+  token_budget: 32768  # About 200 turns. The teacher needs about 50 on these levels.
+rollout:
+  engine: sglang
+  gpus: 8
+  max_tokens: 32  # Eight presses, and the end of the turn.
+  history: all
+  routing_replay: true  # In bf16, near ties send a token to other experts in the trainer than in SGLang.
+  sglang: {concurrency: 32}  # With more long episodes at once, they would evict each other from the cache.
+plan:
+  gpu: H200

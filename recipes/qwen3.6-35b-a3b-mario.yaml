@@ -1,0 +1,41 @@
+# Qwen3.6-35B-A3B learns Mario on one H100. Trainer and SGLang each hold the base, and take turns with the rest.
+run_dir: runs/qwen3.6-35b-a3b-mario
+model:
+  base: nvidia/Qwen3.6-35B-A3B-NVFP4
+  lora: {rank: 16, alpha: 32, experts: shared_outer}
+env:
+  id: nibble/Mario-v0
+  args:
+    view: map
+    teacher: search
+    search_noise: 0.1  # A clone of one route would give DAPO nothing to choose among.
+    level: [1-1, 1-2, 1-3, 1-4, 2-3, 2-4, 3-1, 3-2, 4-1, 5-1]
+    start_delay: 60
+sft:
+  teacher_episodes: 80
+  steps: 100
+  batch_size: 8  # A row is a whole episode.
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 10
+dapo:
+  steps: 350
+  lr: 1.0e-5
+  groups: 4
+  group_size: 16
+eval:
+  every: 25
+  args:
+    level: [3-3, 5-2, 6-1, 7-1]  # Never trained on.
+trainer:
+  token_budget: 16384  # About 100 turns. The teacher needs about 50 on these levels.
+rollout:
+  engine: sglang
+  colocate: true
+  max_tokens: 32  # Eight presses, and the end of the turn.
+  history: all
+  routing_replay: true  # In bf16, near ties send a token to other experts in the trainer than in SGLang.
+  sglang:
+    concurrency: 16  # Each running request takes 0.3 GB for the delta nets' states.
+plan:
+  gpu: H100

@@ -1,0 +1,1 @@
+"""Reading a recipe, and resolving it into a job."""

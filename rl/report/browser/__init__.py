@@ -1,0 +1,1 @@
+"""The page's browser of episodes."""

@@ -1,0 +1,1 @@
+"""Watching a run: the guard, wandb, and the terminal."""

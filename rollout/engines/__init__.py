@@ -1,0 +1,1 @@
+"""Engines, which turn prompts into sampled ids."""

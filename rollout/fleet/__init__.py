@@ -1,0 +1,1 @@
+"""The replicas: scheduling, syncing and restarting them."""

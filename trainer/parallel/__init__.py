@@ -1,0 +1,1 @@
+"""Dividing the model among ranks."""
