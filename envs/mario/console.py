@@ -1,8 +1,14 @@
 """The emulator, and what the game's memory says about Mario himself."""
 
+import functools
+from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from gym_super_mario_bros import SuperMarioBrosEnv
+from gym_super_mario_bros._roms import smb1_rom_path
+
+from nibble.envs.mario.processor import RAM_BYTES, STATE_BYTES, run_frame, switched_on
 
 A, B, DOWN, LEFT, RIGHT = 0x01, 0x02, 0x20, 0x40, 0x80
 FRAMES_PER_PRESS = 8
@@ -45,6 +51,10 @@ def is_on_ground(ram: Any) -> bool:
     return ram[0x1D] == 0
 
 
+def motion(ram: Any) -> str:
+    return "ground" if is_on_ground(ram) else "rising" if velocity(ram)[1] < 0 else "falling"
+
+
 def is_in_water(ram: Any) -> bool:
     return area(ram)[0] == WATER
 
@@ -61,15 +71,12 @@ def ending(ram: Any) -> Ending | None:
 
 
 class Console:
-    """One emulator at the start of a level. It releases the GIL while it runs a frame."""
+    """The game at the start of a level, with the screen off. It releases the GIL while it runs a frame."""
 
-    def __init__(self, level: tuple[int, int], screen: bool) -> None:
-        self._game = SuperMarioBrosEnv(target=level)
-        self._game.reset()
-        self.ram = memoryview(self._game.ram)
-        self.screen = self._game.screen
-        self._shows_screen = screen
-        self._set_screen()
+    def __init__(self, level: tuple[int, int]) -> None:
+        self._memory = _at_start(level).copy()
+        self.ram = memoryview(self._memory)[:RAM_BYTES]
+        self._turn_screen_off()
 
     def press(self, buttons: int, held: int) -> bytes:
         """Hold `buttons` for 8 frames, after `held`, or until the level ends. Returns each frame's buttons.
@@ -89,26 +96,56 @@ class Console:
 
     def play(self, frames: bytes) -> None:
         for buttons in frames:
-            self._game._frame_advance(buttons)  # `step` would also compute a reward that snapshots make stale.
+            run_frame(self._memory, buttons)
 
-    def save(self) -> object:
-        return self._game.dump_state()
+    def save(self) -> bytes:
+        """It begins with the RAM."""
+        return self._memory[:STATE_BYTES].tobytes()
 
-    def load(self, snapshot: object) -> None:
-        self._game.load_state(snapshot)
+    def load(self, snapshot: bytes) -> None:
+        memoryview(self._memory)[:STATE_BYTES] = snapshot
 
     def _pass_pipe(self) -> bytes:
         for count in range(1, _LONGEST_PIPE):
             self.play(b"\0")
             if self.ram[_ROUTINE] == _IN_CONTROL:
-                self._set_screen()  # The new area turned it on.
+                self._turn_screen_off()  # The new area turned it on.
                 return bytes(count)
         raise RuntimeError(f"Mario entered a pipe, and was not out of it after {_LONGEST_PIPE} frames")
 
-    def _set_screen(self) -> None:
-        if not self._shows_screen:
-            # The game's own flags for "screen off" and "do not wait for sprite 0". They nearly double the speed.
-            self.ram[0x774], self.ram[0x722] = 1, 0
+    def _turn_screen_off(self) -> None:
+        """The game's own flags for "screen off" and "do not wait for sprite 0", which spare it a busy wait."""
+        self.ram[0x774], self.ram[0x722] = 1, 0
+
+
+class Screen:
+    """nes-py's whole console at the start of a level, for pictures."""
+
+    def __init__(self, level: tuple[int, int]) -> None:
+        self._game = SuperMarioBrosEnv(target=level)
+        self._game.reset()
+
+    def play(self, frames: bytes) -> None:
+        for buttons in frames:
+            self._game._frame_advance(buttons)  # `step` would cut the passage through a pipe short.
+
+    def picture(self) -> np.ndarray:
+        return np.array(self._game.screen)
+
+
+@functools.cache
+def _at_start(level: tuple[int, int]) -> np.ndarray:
+    """gym-super-mario-bros knows the way through the title screen to a level. Our processor follows it there."""
+    memory = switched_on(Path(smb1_rom_path()).read_bytes())
+
+    class Followed(SuperMarioBrosEnv):
+        def _frame_advance(self, action: int) -> None:
+            memory[:RAM_BYTES] = self.ram  # With what it has written there.
+            super()._frame_advance(action)
+            run_frame(memory, action)
+
+    Followed(target=level).close()
+    return memory
 
 
 def _signed(byte: int) -> int:

@@ -1,28 +1,25 @@
 """The Gymnasium environment."""
 
-import functools
-import multiprocessing
 import string
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.spaces import Text
 
-from nibble.envs.mario.console import Console
+from nibble.envs.mario.console import Screen
+from nibble.envs.mario.game import Moment, cached_game, start_of
 from nibble.envs.mario.levels import parse_levels
 from nibble.envs.mario.presses import ACTIONS, PRESSES, read_presses, read_word, write_presses
 from nibble.envs.mario.progress import Progress
 from nibble.envs.mario.search import search
-from nibble.envs.mario.snapshots import CachedGame, start_of
 from nibble.envs.mario.teacher import scripted_action
-from nibble.envs.mario.text_map import RULES
+from nibble.envs.mario.text_map import RULES, draw
+from nibble.envs.mario.view import look
 
 MAX_START_DELAY = 120  # Frames. No level can kill Mario so soon.
 _TEACHER_PRESSES = 4  # Five tiles at a run: a reply stays within the map that prompted it.
-
-_shared_game = functools.lru_cache(maxsize=4)(CachedGame)
 
 
 class MarioEnv(gymnasium.Env[str, str]):
@@ -33,7 +30,7 @@ class MarioEnv(gymnasium.Env[str, str]):
     def __init__(
         self,
         level: str | Sequence[str] = "1-1",
-        snapshots: int | None = None,
+        snapshots: int = 4000,
         render_mode: str | None = None,
         view: str = "words",
         teacher: str = "scripted",
@@ -44,8 +41,6 @@ class MarioEnv(gymnasium.Env[str, str]):
         self._levels = parse_levels(level)
         _check_choice("view", view, "words", "map")
         _check_choice("teacher", teacher, "scripted", "search")
-        if snapshots is None:  # Within a user's environment, each instance may have a process, and so a cache.
-            snapshots = 100 if multiprocessing.parent_process() else 4000
         _check_count("snapshots", snapshots, 1)
         _check_count("search_tries", search_tries, 1)
         _check_count("start_delay", start_delay, 0, MAX_START_DELAY)
@@ -60,20 +55,19 @@ class MarioEnv(gymnasium.Env[str, str]):
             self.observation_space = Text(128, charset=string.ascii_lowercase + string.digits + " :->")
         self.action_space = Text(256, min_length=0, charset=string.printable)
         self.render_mode = render_mode
-        self._game = _shared_game(snapshots)
-        self._display: Console | None = None
+        self._game = cached_game(snapshots)
+        self._display: Screen | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
         level = self._levels[self._draw(len(self._levels)) if seed is None else seed % len(self._levels)]
-        self._path = start_of(level, self._draw(self._start_delay + 1))
-        self._now = self._game.after(self._path)
+        self._now = start_of(level, self._draw(self._start_delay + 1))
         self._progress = Progress(level, self._now.area, {self._now.area: self._now.position[0]})
         self._score, self._invalid_actions = 0.0, 0
-        self._plan: dict[tuple[bytes, int], str] = {}  # The search's reply at each path and turn.
+        self._plan: dict[tuple[Moment, int], str] = {}  # The search's reply at each moment and turn.
         if self.render_mode:
             # Play happens with the screen off. For pictures, a second console repeats the same buttons.
-            self._display = Console((level.world, level.stage), screen=True)
+            self._display = Screen((level.world, level.stage))
             self._display.play(self._now.frames)
         rules = {"system_prompt": RULES} if self._shows_map else {}
         return self._observation(), self._info(self._now.frames) | rules
@@ -84,8 +78,7 @@ class MarioEnv(gymnasium.Env[str, str]):
         self._invalid_actions += not presses
         frames = b""
         for buttons in presses or [ACTIONS["wait"]]:
-            self._path += bytes([buttons])
-            self._now = now = self._game.after(self._path)
+            self._now = now = self._game(self._now, buttons)
             self._progress = self._progress.after_press(now.area, now.position[0], now.ending)
             frames += now.frames
             if now.ending:
@@ -102,20 +95,21 @@ class MarioEnv(gymnasium.Env[str, str]):
     def teacher(self) -> str:
         """What the teacher would do now. The search raises `SearchFailed` if it finds no way to the flag."""
         if not self._searches:
-            return scripted_action(self._now.view, self.np_random)
-        if (moment := (self._path, self._progress.turns)) not in self._plan:
+            return scripted_action(look(self._now.ram), self.np_random)
+        if (moment := (self._now, self._progress.turns)) not in self._plan:
             self._plan = self._find_plan()
         return self._plan[moment]
 
     def render(self) -> Any:
-        return np.array(self._display.screen) if self._display else None
+        return self._display.picture() if self._display else None
 
-    def _find_plan(self) -> dict[tuple[bytes, int], str]:
+    def _find_plan(self) -> dict[tuple[Moment, int], str]:
         allowed, size = (PRESSES, _TEACHER_PRESSES) if self._shows_map else (ACTIONS, 1)
         buttons = set(allowed.values())
-        presses = search(self._game, self._path, self._progress, buttons, size, self._search_tries, self._strays)
+        presses = search(self._game, self._now, self._progress, buttons, size, self._search_tries, self._strays)
+        moments = list(accumulate(presses, self._game, initial=self._now))
         return {
-            (self._path + presses[:done], turn): write_presses(presses[done : done + size])
+            (moments[done], turn): write_presses(presses[done : done + size])
             for turn, done in enumerate(range(0, len(presses), size), start=self._progress.turns)
         }
 
@@ -127,7 +121,7 @@ class MarioEnv(gymnasium.Env[str, str]):
         return int(self.np_random.integers(choices)) if choices > 1 else 0
 
     def _observation(self) -> str:
-        return self._now.map if self._shows_map else self._now.words
+        return draw(self._now.ram) if self._shows_map else str(look(self._now.ram))
 
     def _info(self, frames: bytes) -> dict[str, Any]:
         ending = self._progress.ending

@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 
 from nibble.envs.mario.console import WATER
+from nibble.envs.mario.game import Game, Moment
 from nibble.envs.mario.presses import PRESSES
 from nibble.envs.mario.progress import Progress
-from nibble.envs.mario.snapshots import CachedGame, Outcome
+from nibble.envs.mario.text_map import draw
 
 _REGION = 32  # Pixels, both ways.
 _PIXELS_PER_TRY = 6
@@ -21,8 +22,8 @@ class SearchFailed(RuntimeError):
 
 @dataclass(frozen=True)
 class _Node:
-    path: bytes
-    now: Outcome
+    presses: bytes
+    now: Moment
     progress: Progress
 
 
@@ -46,20 +47,21 @@ class _Frontier:
     def add(self, node: _Node) -> None:
         now, progress = node.now, node.progress
         (x, y), (speed, fall) = now.position, now.velocity
-        is_waiting = (speed, now.view.motion) == (0, "ground")  # Perhaps for a lift, which takes long to show.
-        state = now.area, x // 4, y // 4, speed // 8, fall, now.map.partition("\n")[2], is_waiting and len(node.path)
+        is_waiting = (speed, now.motion) == (0, "ground")  # Perhaps for a lift, which takes long to show.
+        tiles = draw(now.ram).partition("\n")[2]
+        state = now.area, x // 4, y // 4, speed // 8, fall, tiles, len(node.presses) if is_waiting else None
         if state in self._seen:
             return
         self._seen.add(state)
         distance = progress.level.distance(progress.first_area, now.area, x) or progress.distance + x
         region = self._regions.setdefault((now.area, x // _REGION, y // _REGION), _Region(distance))
-        names = _useful_presses(now)
+        names = _useful_presses(now, tiles)
         if self._strays():
             names[:2] = names[1], names[0]
         for rank, name in enumerate(names):
             if PRESSES[name] in self._buttons:
                 # Running and jumping come first, then a start from the ground, then a fast one, then the newest.
-                order = rank // 2, now.view.motion != "ground", -speed // 8, rank, -next(self._numbers)
+                order = rank // 2, now.motion != "ground", -speed // 8, rank, -next(self._numbers)
                 heapq.heappush(region.untried, (order, PRESSES[name], node))
 
     def pop(self) -> tuple[_Node, int] | None:
@@ -71,39 +73,39 @@ class _Frontier:
         return node, buttons
 
 
-def _useful_presses(now: Outcome) -> list[str]:
+def _useful_presses(now: Moment, tiles: str) -> list[str]:
     """The likeliest first. Without `down`, it takes no short cut that a learner could not see the end of."""
-    can_jump = now.view.motion != "falling" or now.area[0] == WATER or "S" in now.map  # S is a spring.
+    can_jump = now.motion != "falling" or now.area[0] == WATER or "S" in tiles  # S is a spring.
     names = ["run", "jump", "left", "wait", "hop", "back"] if can_jump else ["run", "left", "wait"]
-    if now.view.motion == "rising":
+    if now.motion == "rising":
         names[:2] = "jump", "run"
     return names
 
 
 def search(
-    game: CachedGame,
-    path: bytes,
+    game: Game,
+    start: Moment,
     progress: Progress,
     buttons: Collection[int],
     per_turn: int,
     tries: int,
     strays: Callable[[], bool],
 ) -> bytes:
-    """Presses from `path` to the flag, which keep within an episode's limits when played `per_turn` to a turn.
+    """Presses from `start` to the flag, which keep within an episode's limits when played `per_turn` to a turn.
 
     Wherever `strays` says so, the second likeliest press is tried first.
     """
     frontier = _Frontier(buttons, strays)
-    frontier.add(_Node(path, game.after(path), progress))
+    frontier.add(_Node(b"", start, progress))
     furthest, tried = progress.distance, 0
     while tried < tries and (choice := frontier.pop()):
         tried += 1
         parent, press = choice
-        now = game.after(longer := parent.path + bytes([press]))
+        now, longer = game(parent.now, press), parent.presses + bytes([press])
         if now.ending == "flag":
-            return longer[len(path) :]
+            return longer
         after = parent.progress.after_press(now.area, now.position[0], now.ending)
-        if (len(longer) - len(path)) % per_turn == 0:
+        if len(longer) % per_turn == 0:
             after = after.after_turn()
         furthest = max(furthest, after.distance)
         if not after.ending and now.position[1] < _LOST_BELOW:

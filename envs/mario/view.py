@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nibble.envs.mario.console import is_on_ground, position, screen_left, velocity, x_of
+from nibble.envs.mario.console import motion, position, screen_left, velocity, x_of
 from nibble.envs.mario.scene import PASSABLE, ROWS, STATUS_BAR, TILE, is_beaten, tile
 
 _SIGHT = 7  # Tiles.
@@ -48,10 +48,10 @@ def look(ram: Any) -> View:
     wall = next((c for c in columns[1:] if _is_solid(ram, c, row)), None)
     gap = next((c for c in columns if not any(_is_solid(ram, c, r) for r in range(row, ROWS))), None)
     foes = _foes_ahead(ram, x, y)
-    speed, fall = velocity(ram)
+    speed, _ = velocity(ram)
     return View(
         speed=-1 if speed < 0 else min(speed // 10, 4),
-        motion="ground" if is_on_ground(ram) else "rising" if fall < 0 else "falling",
+        motion=motion(ram),
         height=min(_GROUND_ROW - row, 9),
         wall=None if wall is None else wall - column,
         wall_height=None if wall is None else next((h for h in (1, 2, 3) if not _is_solid(ram, wall, row - h)), 4),

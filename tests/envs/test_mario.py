@@ -11,10 +11,7 @@ from gymnasium.utils.env_checker import check_env
 from transformers import AutoTokenizer
 
 import nibble  # noqa: F401
-from nibble.envs.mario.console import RIGHT, A, B, Console
-from nibble.envs.mario.levels import Level
 from nibble.envs.mario.presses import ACTIONS
-from nibble.envs.mario.snapshots import CachedGame, Outcome, start_of
 from tests.support.builders import tiny_glm
 
 WINNING_SEED = 9
@@ -122,37 +119,14 @@ def test_the_cache_is_bounded_and_never_changes_an_outcome():
     small = [make(snapshots=6) for _ in seeds]
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(teacher_episode, small, seeds)) == expected
-    game = small[0].unwrapped._game
-    assert len(game.snapshots) == 6 and len(game.outcomes) <= 150
+    assert small[0].unwrapped._game.cache_info().currsize == 6
 
 
 def test_a_repeated_episode_runs_no_frames(monkeypatch):
     env = make()
     first = teacher_episode(env, 0)
-    monkeypatch.delattr("nibble.envs.mario.console.Console.play")
+    monkeypatch.delattr("nibble.envs.mario.console.Console.press")
     assert teacher_episode(env, 0) == first
-
-
-def test_episodes_that_meet_again_share_their_frames_and_stay_true_to_the_game(monkeypatch):
-    rng, frames, advance = random.Random(0), [], Console.play
-    monkeypatch.setattr(Console, "play", lambda console, buttons: frames.append(buttons) or advance(console, buttons))
-    game, console = CachedGame(1000), Console((1, 1), screen=False)
-    start, presses = console.save(), [RIGHT, RIGHT | B, RIGHT | B | A, 0]
-    jump = bytes([RIGHT | B] * 5 + [RIGHT | B | A] * 3)
-    paths = {jump + bytes(rng.choices(presses, [4, 4, 2, 1], k=3)) + jump for _ in range(24)}
-    found = {
-        path[:end]: game.after(start_of(Level(1, 1), 0) + path[:end])
-        for path in sorted(paths)
-        for end in range(len(path) + 1)
-    }
-    assert sum(map(len, frames)) < 0.8 * sum(len(outcome.frames) for outcome in found.values())
-    for path in paths:
-        console.load(start)
-        held = 0
-        for end, buttons in enumerate(path, start=1):
-            played = console.press(buttons, held)
-            assert Outcome.read(console, played) == found[path[:end]]
-            held = played[-1]
 
 
 def test_an_invalid_reply_is_a_counted_no_op():

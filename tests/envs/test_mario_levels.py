@@ -86,7 +86,7 @@ def test_all_levels_share_one_budget_of_snapshots():
         env.reset(seed=0)
         assert env.step("run x8") == play(["run x8"], level=level)[0]
     (game,) = {env.unwrapped._game for env in envs}
-    assert len(game.snapshots) == 5
+    assert game.cache_info().currsize == 5
 
 
 @pytest.mark.slow
@@ -103,10 +103,11 @@ def test_every_level_starts_and_outlasts_the_longest_delay():
 @pytest.mark.parametrize("level", ["1-1", "1-4"])
 def test_the_end_is_seen_on_its_frame_wherever_that_falls_in_a_press(level):
     frames = b"".join(step[4]["buttons"] for step in play(winning_replies(level), level=level))
-    console, last = Console(tuple(map(int, level.split("-"))), screen=False), frames[-1]
+    console, last = Console(tuple(map(int, level.split("-")))), frames[-1]
     game = unmodified_game(level)
     console.play(frames[:-8])
-    game.load_state(console.save())
+    for buttons in frames[:-8]:
+        game._frame_advance(buttons)
     assert [game.step(buttons)[4]["flag_get"] for buttons in frames[-8:]] == [False] * 7 + [True]
     for played in range(8):
         before = console.save()
@@ -132,7 +133,7 @@ def test_the_end_is_seen_wherever_it_falls_in_a_reply(level):
 def test_the_flag_counts_when_the_castle_has_no_flag_of_its_own():
     """gym-super-mario-bros looks for the castle's flag among the enemies, where it gets a slot only if one is free."""
     frames = b"".join(step[4]["buttons"] for step in play(winning_replies("1-1")))
-    console = Console((1, 1), screen=False)
+    console = Console((1, 1))
     console.play(frames[:-4])
     console.ram[0x0F:0x14], console.ram[0x16:0x1B] = bytes(5), bytes(5)
     assert len(console.press(RIGHT | B, held=0)) == 4 and ending(console.ram) == "flag"

@@ -41,7 +41,7 @@ def scenes(level):
     A busy frame can end while the game is placing them. With the screen off it is done sooner, but leaves old ones
     behind. So the first set may lack some, and the second may have too many.
     """
-    game, quick = unmodified_game(level), Console(tuple(map(int, level.split("-"))), screen=False)
+    game, quick = unmodified_game(level), Console(tuple(map(int, level.split("-"))))
     waiting = None
     for text, *_, info in play(winning_replies(level), level=level):
         for buttons in info["buttons"]:
@@ -50,7 +50,7 @@ def scenes(level):
                 yield waiting[0], game.screen.astype(int), *waiting[1:]
                 waiting = None
         quick.play(info["buttons"])
-        quick._set_screen()
+        quick._turn_screen_off()
         waiting = text, left_edge(game.ram), sprites_in(game.ram), sprites_in(np.asarray(quick.ram))
 
 

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from nibble.envs.mario.game import after
 from nibble.envs.mario.presses import ACTIONS
 from nibble.envs.mario.search import SearchFailed
-from nibble.envs.mario.snapshots import CachedGame
 from nibble.rl.recipe.loading import load_recipe, shipped_recipes
 from tests.envs.test_mario import (
     assert_replays_in_the_unmodified_game,
@@ -81,14 +81,14 @@ def test_with_ten_words_it_replies_with_one_of_their_actions():
 
 
 def test_a_search_that_runs_out_of_tries_raises(monkeypatch):
-    env, paths, after = make(view="map", teacher="search", search_tries=20), [], CachedGame.after
+    env, presses = make(view="map", teacher="search", search_tries=20), []
     env.reset(seed=0)
-    monkeypatch.setattr(CachedGame, "after", lambda game, path: paths.append(path) or after(game, path))
+    monkeypatch.setattr(env.unwrapped, "_game", lambda now, press: presses.append(press) or after(now, press))
     with pytest.raises(
         SearchFailed, match=r"did not clear 1-1 in 20 tries, and got to \d+ of 3161: raise search_tries"
     ):
         env.unwrapped.teacher()
-    assert len(paths) == 21  # With the start.
+    assert len(presses) == 20
 
 
 def test_it_raises_where_every_way_is_stuck():

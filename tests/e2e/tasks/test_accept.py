@@ -2,32 +2,19 @@
 
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nibble.envs.mario.console import Console
 from tests.e2e.test_end_to_end import replay_stored_episode
 from tests.support.commands import Command, read_metrics
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(3600)]
 
-LIMIT_SECONDS, REFERENCE_FRAME_RATE = 12 * 60, 2000
-
-
-def frame_rate():
-    """Of two emulators at once, run as training runs them: the highest rate, so the shortest time limit."""
-    consoles, frames = [Console((1, 1), screen=False) for _ in range(2)], 3000
-    start = time.perf_counter()
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda console: console.play(bytes(frames)), consoles))
-    return 2 * frames / (time.perf_counter() - start)
+LIMIT_SECONDS = 12 * 60
 
 
 @pytest.mark.parametrize(("seed", "overlap"), [(0, False), (1, False), (2, False), (0, True)])
 def test_dapo_takes_a_poor_clone_to_the_flag(tmp_path, seed, overlap):
-    rate = frame_rate()
-    limit = LIMIT_SECONDS * max(1, REFERENCE_FRAME_RATE / rate)
     start = time.perf_counter()
     Command("train", "mario-tiny", f"run_dir={tmp_path}", f"seed={seed}", f"rollout.overlap={overlap}").finish(
         timeout=3000
@@ -37,10 +24,10 @@ def test_dapo_takes_a_poor_clone_to_the_flag(tmp_path, seed, overlap):
     sft, dapo = (row for row in read_metrics(tmp_path) if "eval/is_success" in row)
     print(
         f"\nseed {seed}, {overlap=}: flags {sft['eval/is_success']:.0%} after SFT, {dapo['eval/is_success']:.0%} after "
-        f"{dapo['step']} DAPO steps, in {seconds:.0f} s of {limit:.0f} allowed at {rate:.0f} frames a second"
+        f"{dapo['step']} DAPO steps, in {seconds:.0f} s"
     )
     episodes = [json.loads(line) for line in (tmp_path / "episodes" / "dapo-eval.jsonl").read_text().splitlines()]
     assert len(episodes) == 64
     assert sft["eval/is_success"] < 0.3 and dapo["eval/is_success"] >= 0.8
-    assert seconds <= limit
+    assert seconds <= LIMIT_SECONDS
     assert replay_stored_episode(max(episodes, key=lambda episode: episode["reward"]))["flag_get"]
