@@ -8,7 +8,7 @@ import numpy as np
 from gym_super_mario_bros import SuperMarioBrosEnv
 from gym_super_mario_bros._roms import smb1_rom_path
 
-from nibble.envs.mario.processor import RAM_BYTES, STATE_BYTES, run_frame, switched_on
+from nibble.envs.mario.processor import RAM_BYTES, STATE_BYTES, run_frame, run_frames, switched_on
 
 A, B, DOWN, LEFT, RIGHT = 0x01, 0x02, 0x20, 0x40, 0x80
 FRAMES_PER_PRESS = 8
@@ -20,6 +20,7 @@ Area = tuple[int, int]
 _ROUTINE = 0x0E  # Which of the game's routines moves Mario.
 _PIPE_DOWN, _POLE_SLIDE, _WALK_OFF, _IN_CONTROL = 3, 4, 5, 8
 _DYING, _ENTERING_PIPE = (6, 11), (2, _PIPE_DOWN)
+_WATCHED = _ROUTINE, 0xB5, 0x770, 0x1D, 0x6D6  # All that `ending` reads.
 _LONGEST_PIPE = 1000  # Frames.
 
 
@@ -83,16 +84,15 @@ class Console:
 
         A pipe takes no input, so the press that enters one lasts until Mario is out of it.
         """
-        frames = [buttons] * FRAMES_PER_PRESS
-        if held & A and (is_on_ground(self.ram) or is_in_water(self.ram)):
-            frames[0] &= ~A  # The game starts a jump or a stroke only on a new press.
-        for count, frame in enumerate(frames, start=1):
-            self.play(bytes([frame]))
+        must_let_go = held & A and (is_on_ground(self.ram) or is_in_water(self.ram))  # Only a new press starts a jump.
+        frames, count = bytes([buttons & ~A if must_let_go else buttons] + [buttons] * (FRAMES_PER_PRESS - 1)), 0
+        while count < len(frames):
+            count += run_frames(self._memory, frames[count:], _WATCHED)
             if ending(self.ram):
-                return bytes(frames[:count])
+                return frames[:count]
             if self.ram[_ROUTINE] in _ENTERING_PIPE:
-                return bytes(frames[:count]) + self._pass_pipe()
-        return bytes(frames)
+                return frames[:count] + self._pass_pipe()
+        return frames
 
     def play(self, frames: bytes) -> None:
         for buttons in frames:

@@ -252,3 +252,15 @@ def run_frame(memory: np.ndarray, buttons: int) -> None:
             raise RuntimeError("the game ran an instruction that Super Mario Bros. does not use")
     chip[_A], chip[_X], chip[_Y], chip[_CARRY], chip[_OVERFLOW] = a, x, y, carry, overflow
     chip[_ZERO], chip[_SIGN], chip[_PC], chip[_SP], chip[_CYCLE], chip[_END] = zero, sign, pc, sp, cycle, end
+
+
+@njit(nogil=True, cache=True)
+def run_frames(memory: np.ndarray, frames: bytes, watched: tuple[int, ...]) -> int:
+    """Stops after a frame that changes a `watched` byte. Returns how many ran. Threads trade the GIL once a call."""
+    before = [memory[at] for at in watched]
+    for count, buttons in enumerate(frames):
+        run_frame(memory, np.int64(buttons))
+        for place, at in enumerate(watched):
+            if memory[at] != before[place]:
+                return count + 1
+    return len(frames)

@@ -21,14 +21,22 @@ class Progress:
     turns: int = 0
     last_gain: int = 0
     """The number of the last turn that got further."""
+    stretch: range | None = None
+    """The distances that the episode is to cover, if not those up to the flag."""
+    has_landed: bool = False
+    """Beyond the stretch."""
 
     def after_press(self, area: Area, x: int, ending: Ending | None) -> "Progress":
         if x <= self.furthest.get(area, -1):
             return replace(self, game_ending=ending)
         return replace(self, game_ending=ending, furthest=self.furthest | {area: x}, last_gain=self.turns + 1)
 
-    def after_turn(self) -> "Progress":
-        return replace(self, turns=self.turns + 1)
+    def after_turn(self, is_on_ground: bool = False) -> "Progress":
+        has_landed = bool(self.stretch and is_on_ground and self.distance >= self.stretch.stop)
+        return replace(self, turns=self.turns + 1, has_landed=has_landed and not self.game_ending)
+
+    def for_stretch(self, pixels: int) -> "Progress":
+        return replace(self, stretch=range(self.distance, min(self.distance + pixels, self.level.goal)))
 
     @property
     def distance(self) -> int:
@@ -38,15 +46,18 @@ class Progress:
 
     @property
     def score(self) -> float:
-        share = round(self.distance / self.level.goal * _REWARD_GRID) / _REWARD_GRID
-        return share + _FLAG_BONUS * (self.game_ending == "flag")
+        way = self.stretch or range(self.level.goal)
+        share = round(min((self.distance - way.start) / len(way), 1) * _REWARD_GRID) / _REWARD_GRID
+        return share + _FLAG_BONUS * (self.game_ending == "flag" or self.has_landed)
 
     @property
-    def ending(self) -> Literal["dead", "flag", "stuck", "turns"] | None:
+    def ending(self) -> Literal["dead", "flag", "stretch", "stuck", "turns"] | None:
         if self.game_ending == "warp":
             return "stuck"  # Mario has left the level, so its flag is out of reach.
         if self.game_ending:
             return self.game_ending
+        if self.has_landed:
+            return "stretch"
         if self.turns - self.last_gain >= MAX_IDLE_TURNS:
             return "stuck"
         return "turns" if self.turns >= MAX_TURNS else None

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from nibble.envs.mario.console import is_in_water, x_of
 
 TILE, ROWS, STATUS_BAR = 16, 13, 32
+FLOOR = 176  # The y of a Mario who stands on the lowest floor.
 PASSABLE = {0x00, 0x24, 0x25, 0x26, 0x5F, 0x60, 0xC2, 0xC3}  # Air, the flagpole, vines, hidden blocks and coins.
 
 Kind = Literal["lift", "prize", "enemy", "spiky", "plant", "fire"]
@@ -26,9 +27,14 @@ class Thing:
     y: int
 
 
-def tile(ram: Any, column: int, row: int) -> int:
+def column_of_tiles(ram: Any, column: int) -> bytes:
     page, offset = divmod(column, 16)  # Memory holds two pages of 13 x 16 tiles, used in turn.
-    return ram[0x500 + (page % 2 * ROWS + row) * 16 + offset] if 0 <= row < ROWS else 0
+    top = 0x500 + page % 2 * ROWS * 16 + offset
+    return bytes(ram[top : top + ROWS * 16 : 16])
+
+
+def tile(ram: Any, column: int, row: int) -> int:
+    return column_of_tiles(ram, column)[row] if 0 <= row < ROWS else 0
 
 
 def is_beaten(ram: Any, slot: int) -> bool:

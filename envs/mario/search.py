@@ -9,11 +9,11 @@ from nibble.envs.mario.console import WATER
 from nibble.envs.mario.game import Game, Moment
 from nibble.envs.mario.presses import PRESSES
 from nibble.envs.mario.progress import Progress
-from nibble.envs.mario.text_map import draw
+from nibble.envs.mario.text_map import MapView
 
 _REGION = 32  # Pixels, both ways.
 _PIXELS_PER_TRY = 6
-_LOST_BELOW = 200  # Mario stands at y = 176 on the lowest floor.
+LOST_BELOW = 200  # Mario stands at y = 176 on the lowest floor.
 
 
 class SearchFailed(RuntimeError):
@@ -48,7 +48,7 @@ class _Frontier:
         now, progress = node.now, node.progress
         (x, y), (speed, fall) = now.position, now.velocity
         is_waiting = (speed, now.motion) == (0, "ground")  # Perhaps for a lift, which takes long to show.
-        tiles = draw(now.ram).partition("\n")[2]
+        tiles = MapView().draw(now.ram).partition("\n")[2]
         state = now.area, x // 4, y // 4, speed // 8, fall, tiles, len(node.presses) if is_waiting else None
         if state in self._seen:
             return
@@ -90,9 +90,11 @@ def search(
     per_turn: int,
     tries: int,
     strays: Callable[[], bool],
+    reach: int | None = None,
 ) -> bytes:
     """Presses from `start` to the flag, which keep within an episode's limits when played `per_turn` to a turn.
 
+    With `reach`, they lead only to ground that is so many pixels further.
     Wherever `strays` says so, the second likeliest press is tried first.
     """
     frontier = _Frontier(buttons, strays)
@@ -108,7 +110,9 @@ def search(
         if len(longer) % per_turn == 0:
             after = after.after_turn()
         furthest = max(furthest, after.distance)
-        if not after.ending and now.position[1] < _LOST_BELOW:
+        if not after.ending and now.position[1] < LOST_BELOW:
+            if reach and now.motion == "ground" and after.distance >= progress.distance + reach:
+                return longer
             frontier.add(_Node(longer, now, after))
     mend = "raise search_tries, or leave the level out" if tried == tries else "every way from here dies or is stuck"
     raise SearchFailed(

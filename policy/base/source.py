@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import importlib
 import json
 import os
 import re
@@ -18,7 +19,8 @@ from nibble.policy.names import layer_of
 from nibble.policy.settings import TARGETS, Target
 from nibble.policy.tensor_files import open_tensors
 
-TESTBED = "tiny-glm"
+TESTBEDS = {"tiny-glm": "nibble.policy.base.testbed", "tiny-map": "nibble.policy.base.map_testbed"}
+"""The built-in bases, and the module that writes each."""
 INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _CONFIGS = ("config.json", "hf_quant_config.json")
 _COMPANIONS = (
@@ -94,7 +96,7 @@ def find_tokenizer(base: str) -> Path:
 
 def pinned(base: str) -> str:
     """A hub id as `owner/name@commit`, which names the same files on every node and on every day."""
-    if base == TESTBED or _local_folder(base) or is_commit(split_revision(base)[1]):
+    if base in TESTBEDS or _local_folder(base) or is_commit(split_revision(base)[1]):
         return base
     commit = _fetch(base, *_CONFIGS).name
     return f"{split_revision(base)[0]}@{commit}" if is_commit(commit) else base
@@ -118,17 +120,15 @@ def is_at_hand(source: Source, layers: int | None) -> bool:
 
 def _local_folder(base: str) -> Path | None:
     """None for a hub id."""
-    if base == TESTBED:
-        folder = cache_folder() / "tiny-glm-bf16"
+    if base in TESTBEDS:
+        folder = cache_folder() / f"{base}-bf16"
         if not folder.exists():
-            from nibble.policy.base.testbed import write_testbed
-
-            write_testbed(folder)
+            importlib.import_module(TESTBEDS[base]).write_testbed(folder)
         return folder
     if os.path.isdir(os.path.expanduser(base)):
         return Path(base).expanduser()
     if not re.fullmatch(_HUB_ID, split_revision(base)[0]):
-        raise InputError(f"the base is {base}, which is not a folder: name one, a hub id (owner/name), or {TESTBED}")
+        raise InputError(f"the base is {base}, which is not a folder: name one, a hub id (owner/name), or tiny-glm")
     return None
 
 

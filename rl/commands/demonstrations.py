@@ -1,6 +1,5 @@
 """Recording the environment's teacher, for SFT in the same run or as a file of messages."""
 
-import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -18,8 +17,6 @@ from nibble.rollout.play.drops import DropWatch
 from nibble.rollout.play.episodes import Episode, EpisodeSeeds, mean_info, unfailed
 from nibble.rollout.play.groups import group_seeds
 from nibble.rollout.play.runner import EpisodeRunner
-
-_AT_ONCE = 64  # Each episode in progress has an instance of the environment.
 
 
 def teacher_episodes(
@@ -49,9 +46,7 @@ def write_demonstrations(recipe: Recipe, out: Path, count: int | None) -> None:
     runner = EpisodeRunner(recipe.env, template, recipe.rollout, recipe.trainer.token_budget)
 
     def demonstrate(seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
-        shares = itertools.batched(seeds, _AT_ONCE, strict=False)
-        played = [episode for share in shares for episode in runner.demonstrate(share)]
-        return DropWatch(recipe.rollout.max_dropped).checked(played, "recording the teacher")
+        return DropWatch(recipe.rollout.max_dropped).checked(runner.demonstrate(seeds), "recording the teacher")
 
     draft = out.with_name(f".{out.name}.partial")
     try:

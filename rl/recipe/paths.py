@@ -6,7 +6,7 @@ from pathlib import Path
 from nibble.core.errors import InputError
 from nibble.core.tables import located_source
 from nibble.core.user.functions import located_function
-from nibble.policy.base.source import TESTBED
+from nibble.policy.base.source import TESTBEDS
 from nibble.rl.cluster.connection import is_ray_job
 from nibble.rl.data.task_checks import checks_of
 from nibble.rl.recipe.schema import Recipe
@@ -50,7 +50,7 @@ def located(recipe: Recipe) -> Recipe:
 
 
 def _base(name: str) -> str:
-    return _in_full(name) if name != TESTBED and os.path.exists(os.path.expanduser(name)) else name
+    return _in_full(name) if name not in TESTBEDS and os.path.exists(os.path.expanduser(name)) else name
 
 
 def _absolute(path: str | None) -> str | None:

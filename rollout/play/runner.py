@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import batched, groupby
 
 from PIL import Image
 
@@ -21,6 +21,8 @@ from nibble.rollout.play.plain_env import PlainEnv
 from nibble.rollout.play.retries import until_not_lost
 from nibble.rollout.play.stop_strings import sample_until
 from nibble.rollout.settings import EnvSettings, RolloutSettings
+
+_TAUGHT_AT_ONCE = 64  # Each episode in progress has an instance of the environment, and no engine wants a batch.
 
 Player = Callable[[Sequence[EpisodeState]], Sequence[Reply | Failure | None]]
 """Answers each episode's question, or gives None to be asked again. A `Failure` is a teacher's."""
@@ -54,7 +56,8 @@ class EpisodeRunner:
     def demonstrate(self, seeds: Sequence[EpisodeSeeds]) -> list[Episode]:
         if not self.traits.has_teacher:
             raise InputError(f"{self._name} has no teacher() to record: set sft.data, or sft.steps=0")
-        episodes = self._play(seeds, self._ask_teachers)
+        shares = batched(seeds, _TAUGHT_AT_ONCE, strict=False)
+        episodes = [episode for share in shares for episode in self._play(share, self._ask_teachers)]
         if mistake := next((turn.mistake for episode in episodes for turn in episode.turns if turn.mistake), None):
             raise InputError(f"the teacher made a wrong tool call, so mend its teacher(): {mistake}")
         return episodes
