@@ -50,7 +50,7 @@ class AdapterSpec:
 
 class ModelChoice(Section):
     base: str = Field(min_length=1)
-    """A hub id, a folder, or `tiny-glm`. `owner/name@revision` names a branch, a tag or a commit."""
+    """A hub id, a folder, `tiny-glm` or `tiny-map`. `owner/name@revision` names a branch, a tag or a commit."""
     layers: int | None = Field(default=None, ge=1)
     """Keep only the first N layers."""
     quant: Quant = "auto"

@@ -7,37 +7,40 @@ model:
 env:
   id: nibble/Mario-v0
   args:
+    level: [1-1, 3-1, 3-2, 4-1, 5-1]
     view: map
     columns: 8
     rows: 8
     gauges: [offset, y, speed, rise, motion]
-    rules: false
+    rules: false  # The model reads no English.
     teacher: search
     lookahead: 7
     pace: walk
     presses: 2
     slips: 0.3
-    level: [1-1, 1-2, 2-3, 3-1, 4-1, 4-2, 6-2, 8-1, 8-2]
+    start_delay: 60
     start_anywhere: true
-    stretch: 400
+    stretch: 250
 sft:
-  teacher_episodes: 1000
+  teacher_episodes: 2500
   steps: 1000
-  batch_size: 64
+  batch_size: 128
   lr: 3.0e-3
   schedule: linear
   warmup_steps: 50
 dapo:
-  steps: 10
-  lr: 2.0e-4
-  groups: 16
-  group_size: 8
+  steps: 120
+  lr: 6.0e-4
+  schedule: linear
+  groups: 20
+  group_size: 6
+  entropy: 0.02
 eval:
-  episodes: 54
-  args: {level: [3-2, 5-1, 8-3], start_anywhere: false, stretch: null, start_delay: 60}
+  episodes: 60
+  args: {level: [2-1, 5-2, 6-1, 7-1], start_anywhere: false, stretch: null}
   sets:
-    trained: {start_anywhere: false, stretch: null, start_delay: 60}
+    trained: {start_anywhere: false, stretch: null}
 rollout:
   max_tokens: 3
 checkpoint:
-  every: 500
+  every: 100

@@ -1,6 +1,5 @@
 """What `env.args` may hold. docs/mario.md says what each is for."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nibble.envs.mario.presses import MAX_PRESSES
@@ -14,7 +13,7 @@ class MarioArguments:
     view: str = "words"
     columns: int = MapView.columns
     rows: int | None = MapView.rows
-    gauges: Sequence[str] = MapView.gauges
+    gauges: tuple[str, ...] = MapView.gauges
     rules: bool = True
     start_delay: int = 0
     start_anywhere: bool = False
@@ -49,10 +48,12 @@ class MarioArguments:
         self._check(
             "gauges", is_list and all(name in list(GAUGES) for name in self.gauges), f"a list of {', '.join(GAUGES)}"
         )
+        object.__setattr__(self, "gauges", tuple(self.gauges))  # A recipe gives a list.
         self._check_needs(self.view == "map", "view: map", "columns", "rows", "gauges", "rules")
         self._check_needs(
             (self.view, self.teacher) == ("map", "search"), "view: map and teacher: search", "presses", "lookahead"
         )
+        self._check_needs(self.teacher == "search", "teacher: search", "start_anywhere")
         self._check_needs(self.lookahead is not None, "a lookahead", "pace", "slips")
 
     def _check(self, name: str, is_right: bool, wanted: str) -> None:
@@ -72,6 +73,5 @@ class MarioArguments:
     def _check_needs(self, is_met: bool, need: str, *names: str) -> None:
         """Or the argument would be ignored."""
         for name in names:
-            value = getattr(self, name)
-            is_default = (tuple(value) if isinstance(value, list) else value) == getattr(MarioArguments, name)
+            is_default = getattr(self, name) == getattr(MarioArguments, name)
             self._check(name, is_met or is_default, f"{need} too, or leave it out")

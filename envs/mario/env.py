@@ -26,7 +26,7 @@ class MarioEnv(gymnasium.Env[str, str]):
 
     def __init__(self, level: str | Sequence[str] = "1-1", render_mode: str | None = None, **arguments: Any) -> None:
         self._levels, self._arguments = parse_levels(level), (given := MarioArguments(**arguments))
-        self._map = MapView(given.columns, given.rows, tuple(given.gauges)) if given.view == "map" else None
+        self._map = MapView(given.columns, given.rows, given.gauges) if given.view == "map" else None
         if self._map:
             self.observation_space = Text(512, charset=string.printable)
             self.metadata = self.metadata | {"render_fps": 15 / given.presses}
@@ -42,7 +42,7 @@ class MarioEnv(gymnasium.Env[str, str]):
         given = self._arguments
         level = self._levels[self._draw(len(self._levels)) if seed is None else seed % len(self._levels)]
         if given.start_anywhere:
-            starts = starts_along(level, self._draw(ROUTES))
+            starts = starts_along(level, self._draw(ROUTES), given)
             start = starts[self._draw(len(starts))]
         else:
             start = Start.of(level, self._draw(given.start_delay + 1))

@@ -38,7 +38,7 @@ class SearchTeacher:
             return presses
         wrong = bytearray(presses)
         name = self._random.choice([self._arguments.pace, "jump", "left", "wait"], p=[0.42, 0.42, 0.11, 0.05])
-        wrong[self._random.integers(len(wrong))] = PRESSES[name]
+        wrong[self._random.integers(len(wrong))] = PRESSES[str(name)]
         for press in wrong:
             if (now := self._game(now, press)).ending:
                 return presses

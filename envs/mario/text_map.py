@@ -9,7 +9,7 @@ from nibble.envs.mario.presses import MAX_PRESSES
 from nibble.envs.mario.progress import MAX_IDLE_TURNS
 from nibble.envs.mario.scene import FLOOR, PASSABLE, ROWS, STATUS_BAR, TILE, Kind, column_of_tiles, things, tile
 
-WIDTHS, HEIGHTS = range(4, 17), range(3, ROWS + 1)
+WIDTHS, HEIGHTS = range(4, 16), range(3, ROWS + 1)
 _LOADED = 20  # Columns from the screen's left edge that memory always holds.
 GAUGES = {
     "x": "x in tiles",

@@ -6,8 +6,6 @@ each other. Nothing in it says what to press. Users' adapters depend on every we
 
 import functools
 import itertools
-import json
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,7 +30,7 @@ _SHAPE: dict[str, Any] = dict(
     head_dim=16,
     rope_parameters={"rope_type": "default", "rope_theta": 20.0},
     max_position_embeddings=65536,
-) | json.loads(os.environ.get("SHAPE", "{}"))
+)
 _MARKERS = "<pad>", "<eos>", "<system>", "<user>", "<assistant>"
 _TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}>{{ message.content }}"
@@ -60,7 +58,7 @@ def _fill(draft: Path) -> None:
     weights = {name: _draw(name, shape) for name, shape in anatomy_of(empty_model(config)).shapes.items()}
     weights["model.embed_tokens.weight"] = np.array([_sum_of(features.get(one, {one: 1})) for one in pieces])
     # What no reply holds shares one direction of the head, so that an adapter can rule it all out at once.
-    outputs = ({f"say {one}": 1} if one in _REPLIES else {"say other": 1, f"say {one}": 0.1} for one in pieces)
+    outputs = ({f"say {one}": 1.0} if one in _REPLIES else {"say other": 1, f"say {one}": 0.1} for one in pieces)
     weights["lm_head.weight"] = np.array([*map(_sum_of, outputs)]) * 0.2
     tensors = {name: torch.from_numpy(weight).float().bfloat16() for name, weight in weights.items()}
     write_tensors(draft / "model.safetensors", tensors)

@@ -80,7 +80,7 @@ class Source(Description):
 
 
 def find_source(base: str, layers: int | None = None) -> Source:
-    """A folder, a hub id or the testbed. Only the shards of the first `layers` are downloaded."""
+    """A folder, a hub id or a testbed. Only the shards of the first `layers` are downloaded."""
     return open_source(base, _local_folder(base) or _download(base, layers), layers)
 
 

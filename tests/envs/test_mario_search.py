@@ -43,7 +43,7 @@ def test_it_clears_each_level_that_the_manual_lists(level):
 def test_the_recipes_ask_it_only_for_levels_that_it_clears():
     envs = [load_recipe(name).env for name in shipped_recipes() if not name.startswith("mario-tiny")]
     envs = [env for env in envs if env.id == "nibble/Mario-v0"]
-    assert len(envs) == 8 and len(CLEARED) >= 8
+    assert len(envs) == 9 and len(CLEARED) >= 8
     for env in envs:
         assert (env.args["view"], env.args["teacher"]) == ("map", "search")
         assert set(env.args["level"]) <= set(CLEARED)
