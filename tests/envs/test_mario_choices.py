@@ -31,7 +31,7 @@ def test_the_default_map_and_search_are_those_that_users_adapters_learned():
     assert hashlib.sha256(repr(seen).encode()).hexdigest()[:16] == "686e06b39db91cf0"
 
 
-@pytest.mark.parametrize(("columns", "rows", "behind", "above"), [(8, 8, 1, 3), (15, 11, 3, 5)])
+@pytest.mark.parametrize(("columns", "rows", "behind", "above"), [(8, 8, 1, 3), (12, 11, 2, 5)])
 def test_a_window_shows_the_maps_tiles_around_mario(columns, rows, behind, above):
     replies = winning_replies("1-1")
     for (whole, *_), (window, *_) in zip(play(replies), play(replies, columns=columns, rows=rows), strict=True):
@@ -41,8 +41,8 @@ def test_a_window_shows_the_maps_tiles_around_mario(columns, rows, behind, above
         for down, line in enumerate(lines):
             # Over the screen is air, and under it the last row goes on.
             at = row - above + down
-            wanted = ["." if at < 2 else cells[column - behind + n, min(at, 14)] for n in range(min(columns, 13))]
-            assert line[:13] == "".join(wanted), (whole, window)
+            wanted = ["." if at < 2 else cells[column - behind + n, min(at, 14)] for n in range(columns)]
+            assert line == "".join(wanted), (whole, window)
 
 
 def test_the_gauges_agree_with_the_unmodified_game():
@@ -156,3 +156,16 @@ def test_a_stretch_ends_at_the_flag_if_that_comes_first():
 def test_a_wrong_or_idle_argument_is_named(args, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make(**args)
+
+
+def test_a_wider_map_shows_more_of_what_lies_ahead():
+    """The first pipe of 1-1 is at column 28."""
+
+    def first_sight(columns):
+        steps = play(
+            [write_presses([press]) for reply in winning_replies("1-1")[:6] for press in read_presses(reply)],
+            columns=columns,
+        )
+        return next(step[4]["position"][0] for step in steps if cells_of(step[0]).get((28, 11)) == "#")
+
+    assert first_sight(15) < first_sight(13) < first_sight(8) < 28 * 16

@@ -82,8 +82,8 @@ def test_with_ten_words_it_replies_with_one_of_their_actions():
 
 def test_a_search_that_runs_out_of_tries_raises(monkeypatch):
     env, presses = make(view="map", teacher="search", search_tries=20), []
-    env.reset(seed=0)
     monkeypatch.setattr(env.unwrapped, "_game", lambda now, press: presses.append(press) or after(now, press))
+    env.reset(seed=0)
     with pytest.raises(
         SearchFailed, match=r"did not clear 1-1 in 20 tries, and got to \d+ of 3161: raise search_tries"
     ):
