@@ -31,7 +31,7 @@ def test_the_default_map_and_search_are_those_that_users_adapters_learned():
     assert hashlib.sha256(repr(seen).encode()).hexdigest()[:16] == "686e06b39db91cf0"
 
 
-@pytest.mark.parametrize(("columns", "rows", "behind", "above"), [(8, 8, 1, 3), (12, 11, 2, 5)])
+@pytest.mark.parametrize(("columns", "rows", "behind", "above"), [(8, 8, 1, 3), (9, 11, 1, 5)])
 def test_a_window_shows_the_maps_tiles_around_mario(columns, rows, behind, above):
     replies = winning_replies("1-1")
     for (whole, *_), (window, *_) in zip(play(replies), play(replies, columns=columns, rows=rows), strict=True):
