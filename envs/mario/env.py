@@ -20,7 +20,7 @@ from nibble.envs.mario.view import look
 
 
 class MarioEnv(gymnasium.Env[str, str]):
-    """An episode's rewards add up to the share of the level that it covered, plus 0.5 for the flag or the axe."""
+    """An episode's rewards add up to the share of the level that it covered, plus 0.5 for finishing."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012  One frame a press: double speed.
 

@@ -21,7 +21,7 @@ class Endings:
     dead: list[float]
     """The distance of each."""
     stopped: list[float]
-    """Stuck, or out of turns or tokens."""
+    """Stuck, out of turns or tokens, or past the stretch."""
     flags: list[float]
 
     @property
@@ -95,6 +95,6 @@ REPORT = EnvReport(
     success_label="flag rate",
     heading="Where Mario dies",
     description="The share of episodes that got this far and no further, among the evaluations and each step's first "
-    "group. Filled bars are deaths. Hollow ones stopped: stuck, or out of turns or tokens.",
+    "group. Filled bars are deaths. Hollow ones stopped: stuck, out of turns or tokens, or past their stretch.",
     charts=_charts,
 )
