@@ -18,6 +18,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from nibble.core.drafts import write_folder
 from nibble.core.seeds import derive_seed
+from nibble.policy.base.testbed import lasting_normal
 from nibble.policy.models.skeleton import anatomy_of, empty_model
 from nibble.policy.tensor_files import write_tensors
 
@@ -108,8 +109,7 @@ def _draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
 
 @functools.cache
 def _normal(name: str, shape: int | tuple[int, ...]) -> np.ndarray:
-    # NumPy promises that RandomState's stream never changes. torch makes no such promise.
-    return np.random.RandomState(derive_seed("tiny-map", name) % 2**32).standard_normal(shape)
+    return lasting_normal(derive_seed("tiny-map", name), shape)
 
 
 def _make_tokenizer(words: list[str]) -> tuple[Any, list[str]]:

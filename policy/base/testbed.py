@@ -56,6 +56,11 @@ def write_testbed(folder: Path) -> None:
     write_folder(folder, {"testbed": _SEED}, _fill)
 
 
+def lasting_normal(seed: int, shape: int | tuple[int, ...]) -> np.ndarray:
+    """NumPy promises that RandomState's stream never changes. torch makes no such promise."""
+    return np.random.RandomState(seed % 2**32).standard_normal(shape)
+
+
 def _fill(draft: Path) -> None:
     keys = _SHAPE | _FAMILY.serving.keys
     keys["architectures"] = ["GlmMoeDsaForCausalLM"]
@@ -78,8 +83,7 @@ def _draw(name: str, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(shape)
     if len(shape) == 1:
         return torch.full(shape, float(name.endswith("weight")), dtype=torch.bfloat16)
-    # NumPy promises that RandomState's stream never changes. torch makes no such promise.
-    normal = np.random.RandomState(derive_seed(_SEED, name) % 2**32).standard_normal(shape)
+    normal = lasting_normal(derive_seed(_SEED, name), shape)
     return torch.from_numpy(normal * (_HEAD_STD if name == "lm_head.weight" else _WEIGHT_STD)).float().bfloat16()
 
 
