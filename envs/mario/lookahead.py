@@ -27,10 +27,11 @@ class Lookahead:
 
         Mario goes on only while he could do so twice, so he jumps a press before he must. He brakes only if he must.
         """
-        go, plain = self._go, [[press] for press in self._choices(now, may_brake=False)]
+        go = self._go
         if now.motion == "ground":
             plain, braking = [[go, go], [_JUMP], [go], [_RUN, _RUN]], [[_JUMP], [go], [_LEFT]]
         else:
+            plain = [[press] for press in self._choices(now, may_brake=False)]
             braking = [[_LEFT]] * (now.velocity[0] > 0) + plain
         plans = [(plan, False) for plan in plain] + [(plan, True) for plan in braking]
         return next((plan[0] for plan, may_brake in plans if self.gets_through(now, plan, may_brake)), None)

@@ -114,7 +114,8 @@ def search(
             if reach and now.motion == "ground" and after.distance >= progress.distance + reach:
                 return longer
             frontier.add(_Node(longer, now, after))
-    mend = "raise search_tries, or leave the level out" if tried == tries else "every way from here dies or is stuck"
+    more = "set lookahead to null" if reach else "raise search_tries"  # A near search has a limit of its own.
+    mend = f"{more}, or leave the level out" if tried == tries else "every way from here dies or is stuck"
     raise SearchFailed(
         f"the search did not clear {progress.level} in {tried} tries, and got to {furthest} of "
         f"{progress.level.goal}: {mend}"
