@@ -29,6 +29,7 @@ accept: setup sglang
 
 findings: setup
 	$(BIN)/python -m benchmarks.findings
+	$(BIN)/python -m benchmarks.findings.map_choices
 
 # One that misses a target does not keep the others from running.
 bench: setup $(if $(filter llama_cpp,$(BENCH)),llama-cpp)

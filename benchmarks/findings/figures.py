@@ -27,13 +27,13 @@ def table(runs_by_recipe: Mapping[str, Sequence[StoredRun]]) -> str:
     lines = [["recipe", *_COLUMNS, "the guard would stop"], ["---"] * (len(_COLUMNS) + 2)]
     for name, runs in runs_by_recipe.items():
         cells = [
-            _spread([fmean(last) for last in map(values, runs) if last], form) for values, form in _COLUMNS.values()
+            spread([fmean(last) for last in map(values, runs) if last], form) for values, form in _COLUMNS.values()
         ]
         lines.append([f"`{name}`", *cells, f"{sum(map(_would_be_stopped, runs))} of {len(runs)}"])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _spread(values: Sequence[float], form: str) -> str:
+def spread(values: Sequence[float], form: str) -> str:
     return f"{fmean(values):{form}} ({min(values):{form}} to {max(values):{form}})" if values else ""
 
 

@@ -15,11 +15,11 @@ RECIPES = ("nvfp4", "unquantized", "nf4", "stale-master", "dapo-entropy", "grpo"
 VARIANTS = {f"loss-{loss}": ("loss", f"dapo.loss={loss}") for loss in LOSSES}
 VARIANTS["discount"] = ("loss", "dapo.discount=0.9")
 """Runs that differ by one key: the recipe of each, and its override."""
-_AT_ONCE = 2  # A run takes about a core and a half, and 3 GB.
+AT_ONCE = 2  # A run takes about a core and a half, and 3 GB.
 
 
 def train_all(folder: Path, seeds: Sequence[int]) -> None:
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(AT_ONCE) as pool:
         for names in (RECIPES[:2], (*RECIPES[2:], *VARIANTS)):  # The later ones may begin with the SFT of `nvfp4`.
             list(pool.map(lambda run: train(folder, *run), itertools.product(names, seeds)))
 
@@ -27,8 +27,11 @@ def train_all(folder: Path, seeds: Sequence[int]) -> None:
 def train(folder: Path, name: str, seed: int, *overrides: str) -> None:
     program = "benchmarks.findings.stale_master" if name == "stale-master" else "nibble"
     recipe, *own = VARIANTS.get(name, (name,))
-    command = [sys.executable, "-m", program, "train", str(_HERE / "recipes" / f"{recipe}.yaml"), f"seed={seed}"]
-    command += [*own, f"run_dir={name}-{seed}"]
+    launch(folder, name, seed, str(_HERE / "recipes" / f"{recipe}.yaml"), [*own, *overrides], program)
+
+
+def launch(folder: Path, name: str, seed: int, recipe: str, overrides: Sequence[str], program: str = "nibble") -> None:
+    command = [sys.executable, "-m", program, "train", recipe, f"seed={seed}", f"run_dir={name}-{seed}"]
     # Ray's actors import the fault from there too.
     variables = os.environ | {"PYTHONPATH": str(_HERE.parents[1]), "OMP_NUM_THREADS": "1"}
     with (log := folder / f"{name}-{seed}.log").open("a") as file:

@@ -1,0 +1,73 @@
+"""What each choice of `mario-map` is worth: short runs that differ from it in one thing."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import typer
+
+from nibble.rl.report.stored_run import StoredRun, read_runs
+
+from .corrections import write_corrections
+from .figures import spread
+from .runs import AT_ONCE, launch
+
+OTHER_LEVELS = "3-1", "8-1", "8-2", "8-3"
+"""Neither trained on, nor among those on which the recipe is judged."""
+_SHORT = f"eval.args.level=[{', '.join(OTHER_LEVELS)}]", "wandb.mode=disabled"
+_WHOLE = "env.args.start_anywhere=false", "env.args.stretch=null"
+_CLONE = *_SHORT, *_WHOLE, "sft.teacher_episodes=80", "sft.steps=300", "dapo.steps=0"
+_IMPROVE = *_SHORT, "model.warm_start=clone-${seed}/adapter", "sft.steps=0", "dapo.steps=25"
+_FEWER = "dapo.groups=8"  # Long episodes then play about as many turns as the stretches do.
+CHOICES = {
+    "clone": _CLONE,
+    "whole-search": (
+        *_CLONE,
+        *(f"env.args.{one}" for one in ("lookahead=null", "pace=run", "slips=0", "search_noise=0.1")),
+    ),
+    "run": (*_CLONE, "env.args.pace=run"),
+    "no-slips": (*_CLONE, "env.args.slips=0"),
+    "corrections": (*_CLONE, "sft.data=corrections-${seed}.jsonl"),
+    "three-gauges": (*_CLONE, "env.args.gauges=[x, speed, motion]"),
+    "screen": (*_CLONE, "env.args.columns=13", "env.args.rows=null"),
+    "one-press": (*_CLONE, "env.args.presses=1"),
+    "four-presses": (*_CLONE, "env.args.presses=4", "rollout.max_tokens=6"),
+    "history": (*_CLONE, "rollout.history=1"),
+    "stretches": _IMPROVE,
+    "anywhere": (*_IMPROVE, _FEWER, "env.args.stretch=null"),
+    "whole-levels": (*_IMPROVE, _FEWER, *_WHOLE),
+    "turn-credit": (*_IMPROVE, _FEWER, *_WHOLE, "dapo.discount=0.9"),
+}
+"""The overrides of each."""
+_COLUMNS = {
+    "pixels": ("eval/trained/distance", ",.0f"),
+    "flags": ("eval/trained/is_success", ".0%"),
+    "pixels on other levels": ("eval/distance", ",.0f"),
+}
+
+
+def train(folder: Path, name: str, seed: int) -> None:
+    if name == "corrections" and not (data := folder / f"corrections-{seed}.jsonl").exists():
+        write_corrections(read_runs([folder / f"clone-{seed}"])[0], data)
+    launch(folder, name, seed, "mario-map", CHOICES[name])
+
+
+def table(runs_by_choice: Mapping[str, Sequence[StoredRun]]) -> str:
+    lines = [["run", "seeds", *_COLUMNS], ["---"] * (len(_COLUMNS) + 2)]
+    for name, runs in runs_by_choice.items():
+        cells = [spread([run.rows[-1][metric] for run in runs], form) for metric, form in _COLUMNS.values()]
+        lines.append([f"`{name}`", str(len(runs)), *cells])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main(runs: Path = Path("runs/findings"), seeds: int = 3) -> None:
+    runs.mkdir(parents=True, exist_ok=True)
+    first, *later = CHOICES
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        for names in ([first], later):  # Some begin with the adapter of the first.
+            list(pool.map(lambda run: train(runs, *run), [(name, seed) for name in names for seed in range(seeds)]))
+    print(table({name: read_runs([runs / f"{name}-{seed}" for seed in range(seeds)]) for name in CHOICES}))
+
+
+if __name__ == "__main__":
+    typer.run(main)
