@@ -7,7 +7,7 @@ model:
 env:
   id: nibble/Mario-v0
   args:
-    level: [1-1, 3-1, 3-2, 4-1, 5-1]
+    level: [1-1, 3-2, 4-1, 5-1]
     view: map
     columns: 8
     rows: 8
@@ -22,8 +22,8 @@ env:
     start_anywhere: true
     stretch: 250
 sft:
-  teacher_episodes: 2500
-  steps: 1000
+  teacher_episodes: 3000
+  steps: 1200
   batch_size: 128
   lr: 3.0e-3
   schedule: linear
@@ -36,7 +36,7 @@ dapo:
   group_size: 6
   entropy: 0.02
 eval:
-  episodes: 60
+  episodes: 120
   args: {level: [2-1, 5-2, 6-1, 7-1], start_anywhere: false, stretch: null}
   sets:
     trained: {start_anywhere: false, stretch: null}
