@@ -8,8 +8,10 @@ env:
   args:
     view: map
     teacher: search
-    search_noise: 0.1  # A clone of one route would give DAPO nothing to choose among.
-    level: [1-1, 1-2, 1-3, 1-4, 2-3, 2-4, 3-1, 3-2, 4-1, 5-1]
+    lookahead: 7  # So that the teacher's choices follow from the map.
+    pace: walk
+    slips: 0.3
+    level: [1-1, 1-3, 1-4, 2-3, 2-4, 3-1, 3-2, 4-1, 5-1, 8-2]
     start_delay: 60
 sft:
   teacher_episodes: 80
@@ -31,7 +33,7 @@ trainer:
   ranks: 8
   tp: 8
   ep: 8
-  token_budget: 32768  # Over 200 turns. The teacher needs about 50 on these levels.
+  token_budget: 32768  # Over 200 turns. The teacher needs 40 to 70 on these levels.
 rollout:
   engine: sglang
   gpus: 8

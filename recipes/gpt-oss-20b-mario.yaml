@@ -8,11 +8,15 @@ env:
   args:
     view: map
     teacher: search
-    search_noise: 0.1  # A clone of one route would give DAPO nothing to choose among.
-    level: [1-1, 1-2, 1-3, 1-4, 2-3, 2-4, 3-1, 3-2, 4-1, 5-1]
+    lookahead: 7  # So that the teacher's choices follow from the map.
+    pace: walk
+    slips: 0.3
+    level: [1-1, 1-3, 1-4, 2-3, 2-4, 3-1, 3-2, 4-1, 5-1, 8-2]
     start_delay: 60
+    start_anywhere: true
+    stretch: 250
 sft:
-  teacher_episodes: 80
+  teacher_episodes: 800  # Of about 6 turns each.
   steps: 100
   batch_size: 128  # A row is one turn.
   lr: 1.0e-4
@@ -21,12 +25,14 @@ sft:
 dapo:
   steps: 350
   lr: 1.0e-5
-  groups: 4
-  group_size: 16
+  groups: 20
+  group_size: 6
 eval:
   every: 25
   args:
     level: [3-3, 5-2, 6-1, 7-1]  # Never trained on.
+    start_anywhere: false
+    stretch: null
 trainer:
   token_budget: 16384
 rollout:

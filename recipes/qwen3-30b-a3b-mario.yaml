@@ -7,7 +7,7 @@ model:
   lora: {rank: 16, alpha: 32, experts: shared_outer}
 env:
   id: nibble/Mario-v0
-  args: {view: map, teacher: search, search_noise: 0.1, level: [1-1, 1-4]}
+  args: {view: map, teacher: search, lookahead: 7, pace: walk, slips: 0.3, level: [1-1, 1-4]}
 sft:
   teacher_episodes: 80
   steps: 100
