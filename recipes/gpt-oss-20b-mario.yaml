@@ -14,7 +14,7 @@ env:
     level: [1-1, 1-3, 1-4, 2-3, 2-4, 3-1, 3-2, 4-1, 5-1, 8-2]
     start_delay: 60
     start_anywhere: true
-    stretch: 250
+    stretch: 250  # Few stretches hold a flag, so read the flag rate of the evaluations.
 sft:
   teacher_episodes: 800  # Of about 6 turns each.
   steps: 100

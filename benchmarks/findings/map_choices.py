@@ -1,4 +1,4 @@
-"""What each choice of `mario-map` is worth: short runs that differ from it in one thing."""
+"""What each choice of `mario-map` is worth: short runs that each change one."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +14,10 @@ from .runs import AT_ONCE, launch
 
 OTHER_LEVELS = "3-1", "8-1", "8-2", "8-3"
 """Neither trained on, nor among those on which the recipe is judged."""
-_SHORT = f"eval.args.level=[{', '.join(OTHER_LEVELS)}]", "wandb.mode=disabled"
+_SHORT = f"eval.args.level=[{', '.join(OTHER_LEVELS)}]", "wandb.mode=disabled", "guard.patience=null"
 _WHOLE = "env.args.start_anywhere=false", "env.args.stretch=null"
 _CLONE = *_SHORT, *_WHOLE, "sft.teacher_episodes=80", "sft.steps=300", "dapo.steps=0"
-_IMPROVE = *_SHORT, "model.warm_start=clone-${seed}/adapter", "sft.steps=0", "dapo.steps=25"
+_IMPROVE = *_SHORT, "model.warm_start=clone-${seed}/adapter", "sft.steps=0", "dapo.steps=25", "dapo.entropy=0"
 _FEWER = "dapo.groups=8"  # Long episodes then play about as many turns as the stretches do.
 CHOICES = {
     "clone": _CLONE,
@@ -34,6 +34,7 @@ CHOICES = {
     "four-presses": (*_CLONE, "env.args.presses=4", "rollout.max_tokens=6"),
     "history": (*_CLONE, "rollout.history=1"),
     "stretches": _IMPROVE,
+    "entropy": (*_IMPROVE, "dapo.entropy=0.02"),
     "anywhere": (*_IMPROVE, _FEWER, "env.args.stretch=null"),
     "whole-levels": (*_IMPROVE, _FEWER, *_WHOLE),
     "turn-credit": (*_IMPROVE, _FEWER, *_WHOLE, "dapo.discount=0.9"),

@@ -1,5 +1,6 @@
 """What `env.args` may hold. docs/mario.md says what each is for."""
 
+import json
 from dataclasses import dataclass
 
 from nibble.envs.mario.presses import MAX_PRESSES
@@ -49,12 +50,7 @@ class MarioArguments:
             "gauges", is_list and all(name in list(GAUGES) for name in self.gauges), f"a list of {', '.join(GAUGES)}"
         )
         object.__setattr__(self, "gauges", tuple(self.gauges))  # A recipe gives a list.
-        self._check_needs(self.view == "map", "view: map", "columns", "rows", "gauges", "rules")
-        self._check_needs(
-            (self.view, self.teacher) == ("map", "search"), "view: map and teacher: search", "presses", "lookahead"
-        )
-        self._check_needs(self.teacher == "search", "teacher: search", "start_anywhere")
-        self._check_needs(self.lookahead is not None, "a lookahead", "pace", "slips")
+        self._check_needs()
 
     def _check(self, name: str, is_right: bool, wanted: str) -> None:
         if not is_right:
@@ -70,8 +66,17 @@ class MarioArguments:
             name, is_in_range or (may_be_null and value is None), f"a whole number {wanted}" + ", or null" * may_be_null
         )
 
-    def _check_needs(self, is_met: bool, need: str, *names: str) -> None:
-        """Or the argument would be ignored."""
-        for name in names:
-            is_default = getattr(self, name) == getattr(MarioArguments, name)
-            self._check(name, is_met or is_default, f"{need} too, or leave it out")
+    def _check_needs(self) -> None:
+        """Or an argument would be ignored. One message names them all, as a recipe may have set them."""
+        has_map, has_search = self.view == "map", self.teacher == "search"
+        needs = [
+            (has_map, "view: map", ("columns", "rows", "gauges", "rules")),
+            (has_map and has_search, "view: map and teacher: search", ("presses", "lookahead")),
+            (has_search, "teacher: search", ("start_anywhere",)),
+            (has_map and has_search and self.lookahead, "a lookahead", ("pace", "slips")),
+        ]
+        unmet = {name: need for is_met, need, names in needs for name in names if not is_met}
+        defaults = {name: getattr(MarioArguments, name) for name in unmet}
+        if ignored := [name for name in unmet if getattr(self, name) != defaults[name]]:
+            mend = ", ".join(f"{name}: {json.dumps(defaults[name])}" for name in ignored)
+            self._check(ignored[0], False, f"{unmet[ignored[0]]} too, or set {mend}")

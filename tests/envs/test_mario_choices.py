@@ -149,6 +149,10 @@ def test_a_stretch_ends_at_the_flag_if_that_comes_first():
         ({"rows": 8}, "rows is 8: give view: map too"),
         ({"view": "map", "lookahead": 7}, "lookahead is 7: give view: map and teacher: search too"),
         ({"view": "map", "teacher": "search", "slips": 0.1}, "slips is 0.1: give a lookahead too"),
+        (
+            {"view": "map", "lookahead": 7, "pace": "walk", "slips": 0.3},
+            'or set lookahead: null, pace: "run", slips: 0.0',
+        ),
         ({"start_anywhere": True}, "start_anywhere is True: give teacher: search too"),
         ({"colums": 8}, "colums"),
     ],

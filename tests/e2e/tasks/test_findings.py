@@ -63,6 +63,7 @@ def test_each_choice_of_the_map_differs_from_its_baseline_only_in_what_it_tests(
         "four-presses": {"presses", "max_tokens"},
         "history": {"history"},
         "stretches": set(),
+        "entropy": {"entropy"},
         "anywhere": {"groups", "stretch"},
         "whole-levels": {"groups", "stretch", "start_anywhere"},
         "turn-credit": {"groups", "stretch", "start_anywhere", "discount"},
