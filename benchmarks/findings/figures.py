@@ -34,6 +34,8 @@ def table(runs_by_recipe: Mapping[str, Sequence[StoredRun]]) -> str:
 
 
 def spread(values: Sequence[float], form: str) -> str:
+    if len(values) == 1:
+        return f"{values[0]:{form}}"
     return f"{fmean(values):{form}} ({min(values):{form}} to {max(values):{form}})" if values else ""
 
 
