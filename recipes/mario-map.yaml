@@ -29,12 +29,12 @@ sft:
   schedule: linear
   warmup_steps: 50
 dapo:
-  steps: 100
+  steps: 120
   lr: 6.0e-4
   schedule: linear
   groups: 20
   group_size: 6
-  entropy: 0.005  # With more, the policy can drift into replies that have no press.
+  entropy: 0.02  # With less, whole groups can die alike at one place, which teaches nothing.
 eval:
   episodes: 120
   args: {level: [2-1, 5-2, 6-1, 7-1], start_anywhere: false, stretch: null}
