@@ -52,14 +52,16 @@ class LocalTrainer:
 
 
 @contextmanager
-def local_rollouts(model, settings, keys=None, env=None, eval_envs=None):
+def local_rollouts(model, settings, keys=None, env=None, eval_envs=None, run_id=None):
+    run_id = run_id or ServerSetup().run_id  # An engine that starts deletes the adapters of any other with its id.
+
     def launch(index):
         arguments = (
             model,
             env or EnvSettings(id=env_id("Echo")),
             settings,
             TOKEN_BUDGET,
-            ServerSetup(index, run_id="test", keys=keys),
+            ServerSetup(index, run_id=run_id, keys=keys),
             None,
             eval_envs,
         )

@@ -6,9 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
-from statistics import fmean
 
 import pytest
 import torch
@@ -45,11 +43,15 @@ def hooks(tmp_path_factory):
 class Leader:
     """Rank 0's trainer. It notes each call, and has the other ranks make it too, as the driver would."""
 
-    def __init__(self, trainer, store):
-        self._trainer, self._store, self.calls = trainer, store, []
+    def __init__(self, trainer, store, marks):
+        """If `marks` is a folder, the state from which each pass starts is saved there."""
+        self._trainer, self._store, self._marks, self.calls = trainer, store, marks, []
 
     def __getattr__(self, method):
         def call(*args):
+            if self._marks and method in ("forward", "forward_backward"):
+                (mark := self._marks / str(len(self.calls))).mkdir()
+                self.save(mark)
             self._store.set(str(len(self.calls)), pickle.dumps((method, args)))
             self.calls.append((method, args, result := result_of(self._trainer, method, args)))
             return result
@@ -75,7 +77,7 @@ def result_of(trainer, method, args):
 def whole_job_on_a_rank(peers, hooks, model, layout, folder):
     gpu, store = pretend_gpu(hooks), dist.FileStore(str(folder / "calls"))
     trainer = make_trainer(model, TOKEN_BUDGET, recompute=True, peers=peers if layout else None, **layout)
-    leader = Leader(trainer, store)
+    leader = Leader(trainer, store, folder if model.dtype == "bf16" else None)
     if peers.rank == 0:
         run_whole_job(leader, model, folder, proved=() if layout else ("experts",))
         leader.dismiss()
@@ -87,7 +89,37 @@ def whole_job_on_a_rank(peers, hooks, model, layout, folder):
     assert len(gpu.used) <= 10 < 20 <= len(gpu.groups)
     backends = [group._get_backend(GPU) for group in dist.distributed_c10d._world.pg_map]
     assert {backend.options._timeout for backend in backends} == {timedelta(minutes=15)}
-    return [call for call in leader.calls if call[0] in CHANGES]
+    return [call for call in leader.calls if call[0] in (*CHANGES, "save")]
+
+
+def replayed(peers, model, layout, calls):
+    """So CPUs learn from the same episodes, and restore the GPU's checkpoint."""
+    trainer, reports = make_trainer(model, TOKEN_BUDGET, peers=peers if layout else None, **layout), []
+    stage = old_logprobs = None
+    for method, args, _ in calls:
+        if method == "start_stage":
+            (stage,) = args
+        if method == "forward_backward" and len(args) > 3 and args[3] is not None:
+            args = (*args[:3], old_logprobs, *args[4:])  # A ratio is between two passes of one trainer.
+        if method != "save":
+            reports.append(getattr(trainer, method)(*args))
+        else:  # Adam turns the rounding of a bf16 gradient into whole steps, so the two would drift apart.
+            reports.append(trainer.restore(*args, stage) if model.dtype == "bf16" else None)
+        if method == "forward":
+            old_logprobs = reports[-1].logprobs
+    return reports
+
+
+def figures(calls, reports):
+    found = {}
+    for number, ((method, _, _), report) in enumerate(zip(calls, reports, strict=True)):
+        if method == "forward_backward":
+            found[f"{number}: {'DAPO' if 'pg_clipfrac' in report.means else 'SFT'} loss"] = report.means["loss"]
+        elif method == "optim_step":
+            found[f"{number}: gradient norm"] = report
+        elif method == "adapter_norms":
+            found[f"{number}: B norm"] = report["adapter/b_norm"]
+    return found
 
 
 @pytest.mark.parametrize(
@@ -100,28 +132,19 @@ def whole_job_on_a_rank(peers, hooks, model, layout, folder):
         pytest.param("fp32", "nf4", "per_expert", dict(ranks=2, pp=2), id="pp"),
     ],
 )
-def test_the_whole_job_takes_the_steps_that_one_cpu_takes(hooks, tmp_path, dtype, quant, experts, layout):
-    model = model_settings(dtype=dtype, quant=quant, lora={"experts": experts})
-    on_cpu = make_trainer(model)
-    tolerance = {"bf16": 0.15, "fp32": 1e-3}[dtype]  # In bf16, rounding sends a few tokens to other keys and experts.
-    calls = on_ranks(layout.get("ranks", 1), whole_job_on_a_rank, hooks, model, layout, tmp_path)[0]
-    assert {method for method, _, _ in calls} == set(CHANGES)
-    close_to, losses = partial(pytest.approx, rel=tolerance, abs=tolerance / 5), []
-    for method, args, report in calls:  # So the CPU learns from the same episodes, and restores the GPU's checkpoint.
-        if method == "forward":
-            old_logprobs = on_cpu.forward(*args).logprobs
-            continue
-        if method == "forward_backward" and len(args) > 3 and args[3] is not None:
-            args = (*args[:3], old_logprobs, *args[4:])  # A ratio is between two passes of one trainer.
-        expected = getattr(on_cpu, method)(*args)
-        if method == "forward_backward":
-            losses.append((report.means["loss"], expected.means["loss"]))
-        elif method == "optim_step":
-            assert report == close_to(expected)
-        elif method == "adapter_norms":  # It ends a step, whose loss is the mean over its minibatches.
-            found, right = map(fmean, zip(*losses, strict=True))
-            assert found == close_to(right) and report["adapter/b_norm"] == close_to(expected["adapter/b_norm"])
-            losses.clear()
+def test_the_whole_job_takes_the_steps_that_cpus_take(hooks, tmp_path, dtype, quant, experts, layout):
+    model, ranks = model_settings(dtype=dtype, quant=quant, lora={"experts": experts}), layout.get("ranks", 1)
+    calls = on_ranks(ranks, whole_job_on_a_rank, hooks, model, layout, tmp_path)[0]
+    assert {method for method, _, _ in calls} == {*CHANGES, "save"}
+    found, alone = figures(calls, [report for _, _, report in calls]), figures(calls, replayed(None, model, {}, calls))
+    if dtype == "fp32":
+        assert found == pytest.approx(alone, rel=1e-3, abs=2e-4)
+        return
+    alike = figures(calls, on_ranks(ranks, replayed, model, layout, calls)[0]) if layout else alone
+    assert found == pytest.approx(alike, rel=0.01, abs=2e-3)
+    # Another layout's rounding sends a few tokens to other keys. That swamps DAPO's loss, whose terms nearly cancel.
+    steady = [name for name in found if not name.endswith("DAPO loss")]
+    assert list(map(found.get, steady)) == pytest.approx(list(map(alone.get, steady)), rel=0.15)
 
 
 def outcome_of_a_step(settings):

@@ -58,10 +58,10 @@ def proxy(served):
 def attach(model, served, proxy, tmp_path):
     (tmp_path / "adapters").mkdir()
 
-    def attached(env=None, keys=None, model=model, sglang=None, **rollout):
+    def attached(env=None, keys=None, model=model, sglang=None, run_id="one-run", **rollout):
         options = {"urls": [proxy.url], "adapter_dir": str(tmp_path / "adapters"), **(sglang or {})}
         settings = RolloutSettings(**{"engine": "sglang", "max_tokens": 2, "sglang": options, **rollout})
-        return local_rollouts(model, settings, keys or served[0].keys, env)
+        return local_rollouts(model, settings, keys or served[0].keys, env, run_id=run_id)
 
     return attached
 
@@ -293,6 +293,8 @@ def test_what_a_killed_actor_left_on_the_users_server_goes_when_the_next_starts(
     with attach() as killed:
         killed.publish(trainer, "v1")
         assert len(adapters_on(served)) == 1
+        with attach(run_id="another"):
+            assert len(adapters_on(served)) == 1 and len(list((tmp_path / "adapters").iterdir())) == 2
         with attach():
             assert adapters_on(served) == [] and len(list((tmp_path / "adapters").iterdir())) == 1
 
