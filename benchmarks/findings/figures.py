@@ -24,13 +24,17 @@ _COLUMNS = {
 
 
 def table(runs_by_recipe: Mapping[str, Sequence[StoredRun]]) -> str:
-    lines = [["recipe", *_COLUMNS, "the guard would stop"], ["---"] * (len(_COLUMNS) + 2)]
+    lines = []
     for name, runs in runs_by_recipe.items():
         cells = [
             spread([fmean(last) for last in map(values, runs) if last], form) for values, form in _COLUMNS.values()
         ]
         lines.append([f"`{name}`", *cells, f"{sum(map(_would_be_stopped, runs))} of {len(runs)}"])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown(["recipe", *_COLUMNS, "the guard would stop"], lines)
+
+
+def markdown(heads: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in (heads, ["---"] * len(heads), *lines))
 
 
 def spread(values: Sequence[float], form: str) -> str:

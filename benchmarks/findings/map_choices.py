@@ -1,7 +1,6 @@
 """What each choice of `mario-map` is worth: short runs that each change one."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import typer
@@ -9,12 +8,13 @@ import typer
 from nibble.rl.report.stored_run import StoredRun, read_runs
 
 from .corrections import write_corrections
-from .figures import spread
-from .runs import AT_ONCE, launch
+from .figures import markdown, spread
+from .runs import in_waves, launch
 
 OTHER_LEVELS = "3-1", "8-1", "8-2", "8-3"
 """Neither trained on, nor among those on which the recipe is judged."""
-_SHORT = f"eval.args.level=[{', '.join(OTHER_LEVELS)}]", "wandb.mode=disabled", "guard.patience=null"
+_ON_OTHERS = f"eval.args.level=[{', '.join(OTHER_LEVELS)}]"
+_SHORT = _ON_OTHERS, "env.args.clearance=0", "wandb.mode=disabled", "guard.patience=null"
 _WHOLE = "env.args.start_anywhere=false", "env.args.stretch=null"
 _CLONE = *_SHORT, *_WHOLE, "sft.teacher_episodes=80", "sft.steps=300", "dapo.steps=0"
 _IMPROVE = *_SHORT, "model.warm_start=clone-${seed}/adapter", "sft.steps=0", "dapo.steps=25", "dapo.entropy=0"
@@ -26,6 +26,7 @@ CHOICES = {
         *(f"env.args.{one}" for one in ("lookahead=null", "pace=run", "slips=0", "search_noise=0.1")),
     ),
     "run": (*_CLONE, "env.args.pace=run"),
+    "clearance": (*_CLONE, "env.args.clearance=28"),
     "no-slips": (*_CLONE, "env.args.slips=0"),
     "corrections": (*_CLONE, "sft.data=corrections-${seed}.jsonl"),
     "three-gauges": (*_CLONE, "env.args.gauges=[x, speed, motion]"),
@@ -54,19 +55,17 @@ def train(folder: Path, name: str, seed: int) -> None:
 
 
 def table(runs_by_choice: Mapping[str, Sequence[StoredRun]]) -> str:
-    lines = [["run", "seeds", *_COLUMNS], ["---"] * (len(_COLUMNS) + 2)]
+    lines = []
     for name, runs in runs_by_choice.items():
         cells = [spread([run.rows[-1][metric] for run in runs], form) for metric, form in _COLUMNS.values()]
         lines.append([f"`{name}`", str(len(runs)), *cells])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown(["run", "seeds", *_COLUMNS], lines)
 
 
 def main(runs: Path = Path("runs/findings"), seeds: int = 3) -> None:
     runs.mkdir(parents=True, exist_ok=True)
     first, *later = CHOICES
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        for names in ([first], later):  # Some begin with the adapter of the first.
-            list(pool.map(lambda run: train(runs, *run), [(name, seed) for name in names for seed in range(seeds)]))
+    in_waves(train, runs, [[first], later], range(seeds))  # Some begin with the adapter of the first.
     print(table({name: read_runs([runs / f"{name}-{seed}" for seed in range(seeds)]) for name in CHOICES}))
 
 

@@ -4,7 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,13 +15,20 @@ RECIPES = ("nvfp4", "unquantized", "nf4", "stale-master", "dapo-entropy", "grpo"
 VARIANTS = {f"loss-{loss}": ("loss", f"dapo.loss={loss}") for loss in LOSSES}
 VARIANTS["discount"] = ("loss", "dapo.discount=0.9")
 """Runs that differ by one key: the recipe of each, and its override."""
-AT_ONCE = 2  # A run takes about a core and a half, and 3 GB.
+_AT_ONCE = 2  # A run takes about a core and a half, and 3 GB.
 
 
 def train_all(folder: Path, seeds: Sequence[int]) -> None:
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        for names in (RECIPES[:2], (*RECIPES[2:], *VARIANTS)):  # The later ones may begin with the SFT of `nvfp4`.
-            list(pool.map(lambda run: train(folder, *run), itertools.product(names, seeds)))
+    in_waves(train, folder, [RECIPES[:2], (*RECIPES[2:], *VARIANTS)], seeds)  # Some begin with the SFT of `nvfp4`.
+
+
+def in_waves(
+    train_one: Callable[[Path, str, int], None], folder: Path, waves: Sequence[Sequence[str]], seeds: Sequence[int]
+) -> None:
+    """A wave of names starts when the one before has ended, so its runs can begin with what those wrote."""
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        for names in waves:
+            list(pool.map(lambda run: train_one(folder, *run), itertools.product(names, seeds)))
 
 
 def train(folder: Path, name: str, seed: int, *overrides: str) -> None:

@@ -23,6 +23,7 @@ class MarioArguments:
     presses: int = 4
     lookahead: int | None = None
     pace: str = "run"
+    clearance: int = 0
     slips: float = 0.0
     search_tries: int = 6000
     search_noise: float = 0.0
@@ -38,6 +39,7 @@ class MarioArguments:
         self._check_count("stretch", 1, may_be_null=True)
         self._check_count("presses", 1, MAX_PRESSES)
         self._check_count("lookahead", 4, 16, may_be_null=True)
+        self._check_count("clearance", 0, 48)
         self._check_count("search_tries", 1)
         self._check_count("snapshots", 1)
         for name in ("slips", "search_noise"):
@@ -73,7 +75,7 @@ class MarioArguments:
             (has_map, "view: map", ("columns", "rows", "gauges", "rules")),
             (has_map and has_search, "view: map and teacher: search", ("presses", "lookahead")),
             (has_search, "teacher: search", ("start_anywhere",)),
-            (has_map and has_search and self.lookahead, "a lookahead", ("pace", "slips")),
+            (has_map and has_search and self.lookahead, "a lookahead", ("pace", "clearance", "slips")),
         ]
         unmet = {name: need for is_met, need, names in needs for name in names if not is_met}
         defaults = {name: getattr(MarioArguments, name) for name in unmet}

@@ -20,7 +20,8 @@ class SearchTeacher:
         self._game, self._arguments, self._random = game, arguments, random
         allowed, self._size = (PRESSES, arguments.presses) if arguments.view == "map" else (ACTIONS, 1)
         self._buttons = set(allowed.values())
-        self._lookahead = Lookahead(game, arguments.lookahead, arguments.pace) if arguments.lookahead else None
+        depth = arguments.lookahead
+        self._lookahead = Lookahead(game, depth, arguments.pace, arguments.clearance) if depth else None
         self._route: dict[Moment, int] = {}
         """The last search's press at each moment on its way."""
         self._is_bound = False

@@ -5,6 +5,9 @@ import math
 
 import pytest
 
+from nibble.envs.mario.game import cached_game, start_of
+from nibble.envs.mario.levels import LEVELS
+from nibble.envs.mario.lookahead import Lookahead
 from nibble.envs.mario.presses import read_presses, write_presses
 from tests.envs.test_mario import (
     assert_replays_in_the_unmodified_game,
@@ -89,6 +92,31 @@ def test_the_lookahead_jumps_a_press_before_it_must():
     assert [survives(late) for late in range(3)] == [True, True, False]
 
 
+def test_the_teacher_keeps_its_clearance_from_the_goombas_of_the_unmodified_game():
+    def nearest(clearance):
+        *steps, last = teacher_episode(make(**CAREFUL, clearance=clearance), 0)
+        assert last[4]["is_success"]
+        game, gaps = unmodified_game("1-1"), []
+        for *_, info in steps[:100]:
+            for buttons in info["buttons"]:
+                *_, real = game.step(buttons)
+            for slot in range(5):
+                used, kind, state, page, x, y = (int(game.ram[at + slot]) for at in (15, 22, 30, 0x6E, 0x87, 0xCF))
+                if (used, kind, state) == (1, 6, 0) and abs(y - real["y_pixel"]) <= 8:
+                    gaps.append(page * 256 + x - real["x_pos"])
+        return min(gap for gap in gaps if gap > 0)
+
+    assert nearest(0) < 48 <= nearest(48)
+
+
+def test_where_no_plan_keeps_the_clearance_the_teacher_presses_as_it_would_without():
+    now, game = start_of(LEVELS["5-1"], 0), cached_game(1000)
+    plain, wary = Lookahead(game, 7, "walk"), Lookahead(game, 7, "walk", 48)
+    while wary.gets_through(now, clearance=48):
+        now = game(now, plain.press(now))
+    assert not now.ending and wary.press(now) == plain.press(now) is not None
+
+
 def test_the_teacher_slips_and_recovers_and_a_player_never_slips():
     env, replies, infos = make(**CAREFUL, slips=0.5), [], []
     env.reset(seed=0)
@@ -145,6 +173,8 @@ def test_a_stretch_ends_at_the_flag_if_that_comes_first():
         ({"start_anywhere": 0.5}, "start_anywhere is 0.5: give true or false"),
         ({"stretch": 0}, "stretch is 0: give a whole number of at least 1"),
         ({"presses": 9}, "presses is 9: give a whole number from 1 to 8"),
+        ({"clearance": -1}, "clearance is -1: give a whole number from 0 to 48"),
+        ({"view": "map", "teacher": "search", "clearance": 28}, "clearance is 28: give a lookahead too"),
         ({"pace": "fly"}, "pace is 'fly': give run or walk"),
         ({"rows": 8}, "rows is 8: give view: map too"),
         ({"view": "map", "lookahead": 7}, "lookahead is 7: give view: map and teacher: search too"),

@@ -55,6 +55,7 @@ def test_each_choice_of_the_map_differs_from_its_baseline_only_in_what_it_tests(
         "clone": set(),
         "whole-search": {"lookahead", "pace", "slips", "search_noise"},
         "run": {"pace"},
+        "clearance": {"clearance"},
         "no-slips": {"slips"},
         "corrections": {"data"},
         "three-gauges": {"gauges"},

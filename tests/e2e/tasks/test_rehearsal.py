@@ -59,7 +59,9 @@ def test_a_pretrained_chat_model_goes_through_sft_dapo_a_resume_evaluation_and_t
     invalid = sum(episode["info"]["invalid_actions"] for episode in episodes)
     assert invalid <= len(turns) / 4
 
-    scores = json.loads(Command("eval", *keys, "--json").finish(timeout=HOUR).stdout)
+    evaluation = Command("eval", *keys, "--json").finish(timeout=HOUR)
+    assert f"evaluating {run}/checkpoints/dapo-000002/adapter" in evaluation.stderr
+    scores = json.loads(evaluation.stdout)
     assert scores["eval/distance"] == pytest.approx(dapo[-1]["eval/distance"], rel=0.25)
 
     Command("report", run, "--out", tmp_path / "report.html").finish()
