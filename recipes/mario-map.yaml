@@ -16,6 +16,7 @@ env:
     teacher: search
     lookahead: 7
     pace: walk
+    clearance: 28
     presses: 2
     slips: 0.3
     start_delay: 60
@@ -29,12 +30,12 @@ sft:
   schedule: linear
   warmup_steps: 50
 dapo:
-  steps: 120
+  steps: 150
   lr: 6.0e-4
   schedule: linear
   groups: 20
   group_size: 6
-  entropy: 0.02  # With less, whole groups can die alike at one place, which teaches nothing.
+  entropy: 0.01  # With less, whole groups can die alike at one place, which teaches nothing.
 eval:
   episodes: 120
   args: {level: [2-1, 5-2, 6-1, 7-1], start_anywhere: false, stretch: null}
